@@ -1,0 +1,1 @@
+"""Capsule models on `capsule_ops`, their data sets, and one trainer for all of them."""

@@ -1,0 +1,96 @@
+"""A user's own image files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from tqdm import tqdm
+
+from capsule_models.data.images import Dataset, Images, resize
+from capsule_models.errors import ModelsError
+
+EXTENSIONS = {
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm"),
+    *(".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+}
+TEST_FOLDERS = ("test", "val", "valid", "validation")
+
+
+def read_image(path: Path, size: int) -> Tensor:
+    """uint8 [3, size, size], as a viewer shows it: upright, and on white where transparent."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # 16 bits a pixel, which `convert` would clip
+                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            elif image.mode == "F":
+                raise ValueError("floating-point pixels have no fixed range; save it as PNG")
+            white = Image.new("RGBA", image.size, "white")
+            pixels = np.array(Image.alpha_composite(white, image.convert("RGBA")).convert("RGB"))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ModelsError(f"{path} cannot be read as an image: {error}") from error
+    return resize(torch.from_numpy(pixels).permute(2, 0, 1)[None], size)[0]
+
+
+def to_grey(pixels: Tensor) -> Tensor:
+    """uint8 [N, 3, S, S] -> [N, 1, S, S], by ITU-R 601 luma."""
+    luma = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
+    return (pixels * luma).sum(1, keepdim=True).round().byte()
+
+
+def _entries(folder: Path) -> list[Path]:
+    # Hidden names include macOS's "._photo.jpg", which has an image's extension and no image.
+    return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name != "__MACOSX")
+
+
+def _image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if folder.resolve() in above:  # a link back to a parent
+        return
+    for path in _entries(folder):
+        if path.is_dir():
+            yield from _image_files(path, above | {folder.resolve()})
+        elif path.suffix.lower() in EXTENSIONS:
+            yield path
+
+
+def _by_class(folder: Path) -> dict[str, list[Path]]:
+    """Each subfolder with images is a class; a folder without any is a single class."""
+    above = frozenset({folder.resolve()})
+    found = {p.name: list(_image_files(p, above)) for p in _entries(folder) if p.is_dir()}
+    classes = {name: files for name, files in found.items() if files}
+    if not classes and not (loose := list(_image_files(folder))):
+        raise ModelsError(f"{folder} has no images ({', '.join(sorted(EXTENSIONS))})")
+    return classes or {folder.name: loose}
+
+
+def _read(files: dict[str, list[Path]], classes: list[str], size: int) -> Images:
+    labelled = [(path, classes.index(name)) for name, paths in files.items() for path in paths]
+    bar = tqdm(labelled, "reading images", leave=False, disable=None)
+    pixels = torch.stack([read_image(path, size) for path, _ in bar])
+    return Images(pixels, torch.tensor([label for _, label in labelled]))
+
+
+def folder(root: Path, size: int) -> Dataset:
+    """`root/CLASS/*`, or `root/train/CLASS/*` beside `root/test/CLASS/*`."""
+    if not root.is_dir():
+        raise ModelsError(f"{root} is not a folder; --data-dir should name the images' folder")
+    parts = {p.name.lower(): p for p in _entries(root) if p.is_dir()}
+    files = _by_class(parts.get("train", root))
+    classes = list(files)
+    train = _read(files, classes, size)
+    tests = [parts[name] for name in TEST_FOLDERS if name in parts and "train" in parts]
+    if tests:
+        files = _by_class(tests[0])
+        if unknown := sorted(files.keys() - set(classes)):
+            raise ModelsError(f"{tests[0]} has classes that {parts['train']} lacks: {unknown}")
+        test = _read(files, classes, size)
+    else:
+        train, test = train.hold_out()
+    if not len(test):
+        raise ModelsError(f"{root} has too few images: no class has a second one to test on")
+    if all((part.pixels == part.pixels[:, :1]).all() for part in (train, test)):
+        train, test = (Images(p.pixels[:, :1].contiguous(), p.labels) for p in (train, test))
+    return Dataset(train, test, classes)
