@@ -54,8 +54,9 @@ class CapsuleModule(nn.Module):
 
     def extra_repr(self) -> str:
         """The required arguments, and those that differ from their defaults."""
+        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith(__package__))
         shown = []
-        for name, argument in inspect.signature(type(self)).parameters.items():
+        for name, argument in inspect.signature(ours).parameters.items():
             if name in ("device", "dtype") or not hasattr(self, name):
                 continue
             value = getattr(self, name)

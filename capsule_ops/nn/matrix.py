@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _checks
 from .base import CapsuleModule, Device, Size, choice, count, counts, parameter
 
 Capsules = tuple[Tensor, Tensor]  # pose [N, H, W, T, P, K] and activation [N, H, W, T]
@@ -43,7 +44,10 @@ class _MatrixCapsules(CapsuleModule):
     ) -> None:
         super().__init__()
         self.in_types = count("in_types", in_types)
-        self.iterations = count("iterations", iterations)
+        _checks.em_options(
+            iterations, inverse_temperature, variance_floor, eps, momentum, initial_coupling
+        )
+        self.iterations = iterations
         self.pose_shape = counts("pose_shape", pose_shape, 2)
         self.out_columns = None if out_columns is None else count("out_columns", out_columns)
         self.beta_u_per_entry = beta_u_per_entry
@@ -61,12 +65,18 @@ class _MatrixCapsules(CapsuleModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Start each transform near the identity, and the costs at 0."""
-        nn.init.normal_(self.weight, std=0.1)
+        """Start each transform near the identity, and each activation near 1/2.
+
+        Parents that start alike share their children softly. With transforms far apart, the first
+        E-step is already a hard choice at random, and training stays near chance for long.
+        """
+        nn.init.normal_(self.weight, std=0.03)
         with torch.no_grad():
             self.weight.diagonal(dim1=-2, dim2=-1).add_(1)
         nn.init.zeros_(self.beta_a)
-        nn.init.zeros_(self.beta_u)
+        # Cancels log(deviation) of the first votes, about 0.05. The cost is multiplied by the
+        # parent's mass, so without this a class capsule with 512 children starts at 0.99.
+        nn.init.constant_(self.beta_u, 3.0)
 
     def children_of(self, pose: Tensor | Capsules, activation: Tensor | None) -> Capsules:
         """The checked input, given as two arguments or as the pair that `nn.Sequential` passes."""

@@ -1,13 +1,14 @@
 """Layers that do not route: from feature maps to capsules, and from capsules to scores."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .base import CapsuleModule, Device, Size, count, counts
 
-_CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+_CONVOLUTIONS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 def _flatten(capsules: Tensor) -> Tensor:
@@ -112,9 +113,12 @@ class PrimaryMatrixCapsules(CapsuleModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """He initialisation: after a ReLU, pose entries and logits have about unit variance."""
-        for conv in (self.pose, self.activation):
-            nn.init.kaiming_normal_(conv.weight)
+        """Scale to the fan-in: after a ReLU, logits deviate by about 1 and poses by 0.2.
+
+        Small poses keep the votes' variance near its floor, where the E-step is still soft.
+        """
+        for conv, gain in ((self.pose, 0.2), (self.activation, 1.0)):
+            nn.init.normal_(conv.weight, std=gain * math.sqrt(2 / conv.weight[0].numel()))
             if conv.bias is not None:
                 nn.init.zeros_(conv.bias)
 
