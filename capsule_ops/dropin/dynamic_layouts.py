@@ -1,0 +1,194 @@
+"""Finds which axis of a layer's tensors is which, before anything is known of its rule.
+
+With tiny weights every variant routes uniformly, and each parent points along the plain sum of its
+votes. So one call of the layer, and one matrix product a layout, sort the layouts out.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .dynamic import DynamicPlan
+from .layout import View, aligned, arrange, orders, spans
+from .plan import Key, Made, Operand, Tensors, gather
+from .probe import Probe
+
+TINY = 1e-4
+LEAST_SCORE = 0.7
+
+
+@dataclass
+class Candidate:
+    plan: DynamicPlan  # with no rule yet
+    leaf: int  # the output that shows the parents
+    result: str  # "capsules" or "lengths"
+    view: View  # from that output to the plan's layout
+    rank: tuple[bool, float]
+
+
+@dataclass
+class _Source:
+    """One guess at where the votes come from."""
+
+    key: Key  # the children, or the votes themselves
+    weight: tuple[Key, ...] = ()
+    window: tuple[Any, ...] | None = None
+
+
+def groups(probe: Probe) -> list[tuple[Key, ...]]:
+    """The layer's tensors that forward reads, largest first. Those of one shape form a stack."""
+    by_shape = defaultdict(list)
+    for name, x in probe.state.items():
+        if name in probe.trace.read:
+            by_shape[x.shape].append(name)
+    ranked = sorted(by_shape.items(), key=lambda item: -item[0].numel() * len(item[1]))
+    return [tuple(names) for _, names in ranked]
+
+
+def candidates(probe: Probe) -> list[Candidate]:
+    """The layouts that fit, best first."""
+    sources = [_Source(key) for key in (probe.main, *probe.made)]
+    if not probe.trace.objection():
+        windows = {repr(s.arguments): s.arguments for s in probe.trace.steps if s.name == "im2col"}
+        for weight, window in product(groups(probe)[:3], [None, *windows.values()]):
+            sources.append(_Source(probe.main, weight, window))
+    # Other arguments must let the children through, and a mask may do so with ones or with zeros.
+    fills = (1, 0) if probe.masks else (1,)
+    found = [c for source, fill in product(sources, fills) for c in _fitting(probe, source, fill)]
+    found.sort(key=lambda c: c.rank, reverse=True)
+    return list({repr((c.plan, c.result)): c for c in found}.values())
+
+
+def _fitting(probe: Probe, source: _Source, fill: int) -> Iterator[Candidate]:
+    rows, sample = probe.rows, probe.draw(probe.rows)
+    scaled: list[Key] = list(source.weight or [source.key])
+    if isinstance(source.key, Made):
+        prefix = source.key.child + "."
+        scaled = [name for name in probe.state if name.startswith(prefix)] or [probe.main]
+    for key, x in sample.items():
+        if key in scaled:
+            x *= TINY
+        elif key != probe.main:
+            x.fill_(fill if isinstance(key, int) else 0)
+    leaves = probe.run(sample).leaves
+    x = gather(probe.module, probe.load(sample), [source.key])[source.key]
+    x = x if source.window is None else F.unfold(x, *source.window)
+    axis = probe.batch_axes[probe.main] if source.key == probe.main else 0
+    for place, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor) or leaf.numel() % rows or x.numel() % rows:
+            continue
+        if not (leaf.is_floating_point() and leaf.isfinite().all() and leaf.any()):
+            continue
+        result = "capsules" if leaf.min() < 0 else "lengths"
+        for sizes in _sizes(probe, source, sample, x, leaf, result):
+            factor = sizes["k"] ** -0.5 if source.weight else 1.0
+            if isinstance(source.key, Made):
+                factor = TINY / x.std().item()
+            for u, weight, sums in _sums(source, sample, x, axis, sizes):
+                score, view = _best_reading(sums, leaf, result, sizes)
+                if score >= LEAST_SCORE:
+                    factors = dict.fromkeys(scaled, factor)
+                    plan = DynamicPlan(sizes, u, weight, factors, source.window)
+                    yield Candidate(plan, place, result, view, (_plausible(probe, sizes), score))
+
+
+def _sizes(
+    probe: Probe, source: _Source, sample: Tensors, x: Tensor, leaf: Tensor, result: str
+) -> Iterator[dict[str, int]]:
+    """Every way to factor the tensors with sizes that occur as an axis somewhere in the layer."""
+    rows = probe.rows
+    seen = sorted({1, *x.shape, *(size for step in probe.trace.steps for size in step.shape)} - {0})
+    given, returned = x.numel() // rows, leaf.numel() // rows
+    weights = sum(sample[key].numel() for key in source.weight)
+    for g, j, d in product({1} | (spans(x.shape) & spans(leaf.shape)), seen, seen):
+        if g * j * (d if result == "capsules" else 1) != returned:
+            continue
+        for k in seen if weights else [j * d]:
+            i, rest = divmod(given, g * k)
+            for w in {j, 1} if weights else {j}:  # the parents that have a matrix of their own
+                t, remainder = divmod(weights, w * k * d) if weights else (1, 0)
+                if not rest and not remainder and i % t == 0 and i > 1:
+                    yield {"n": rows, "g": g, "i": i, "j": j, "k": k, "d": d, "t": t, "w": w}
+
+
+def _sums(
+    source: _Source, sample: Tensors, x: Tensor, axis: int, sizes: dict[str, int]
+) -> Iterator[tuple[Operand, Operand | None, Tensor]]:
+    """Each layout of the children and the weight, with the sums [N, (G,) J, D] of its votes."""
+    rows, t = sizes["n"], sizes["t"]
+    inputs = [Operand((source.key,), view) for view in _input_views(source, x, axis, sizes)]
+    if not source.weight:
+        for u in inputs:
+            yield u, None, u.view.apply(x, rows).sum(-3)
+        return
+    shape = sample[source.weight[0]].shape
+    shape = (len(source.weight), *shape) if len(source.weight) > 1 else shape
+    for order in orders("twkd", sizes):
+        if aligned(shape, order, sizes, divisible="t"):
+            weight = Operand(source.weight, arrange(shape, order, sizes, "t w k d"))
+            matrix = weight.read(sample, rows).transpose(1, 2).reshape(t * sizes["k"], -1)
+            for u in inputs:
+                pooled = u.view.apply(x, rows).unflatten(-2, (-1, t)).sum(-3).flatten(-2)
+                sums = (pooled @ matrix).unflatten(-1, (sizes["w"], -1))
+                yield u, weight, sums.expand(*sums.shape[:-2], sizes["j"], -1)
+
+
+def _input_views(source: _Source, x: Tensor, axis: int, sizes: dict[str, int]) -> Iterator[View]:
+    own = "k" if source.weight else "j d"
+    letters, before = "ng" + own.replace(" ", ""), math.prod(x.shape[:axis])
+    free = "i" if sizes["t"] == 1 else ""
+    for order in orders(letters[:2] + "i" + letters[2:], sizes, before):
+        yield arrange(x.shape, order, sizes, f"{leading(sizes)} i {own}", free)
+    # In a map, the children are types by positions, and the capsule's axis may lie between them.
+    others = [size for at, size in enumerate(x.shape) if at != axis and size > 1]
+    parts = spans(others) if len(others) > 2 or 1 < sizes["t"] < sizes["i"] else set()
+    if source.window is not None:
+        parts = {math.prod(source.window[0])}
+    children = sizes["i"]
+    parts = {part for part in parts if 1 < part < children and children % part == 0}
+    for part in sorted(parts | {children // part for part in parts}) if source.weight else ():
+        split = sizes | {"a": children // part, "b": part}
+        for order in orders(letters + "ab", split, before):
+            if "ab" not in order:
+                yield arrange(x.shape, order, split, f"{leading(sizes)} ab k")
+
+
+def leading(sizes: dict[str, int]) -> str:
+    return "n g" if sizes["g"] > 1 else "n"
+
+
+def _best_reading(
+    sums: Tensor, leaf: Tensor, result: str, sizes: dict[str, int]
+) -> tuple[float, View]:
+    """How closely the output follows the sums, in the order of its axes that suits them best."""
+    lengths = torch.linalg.vector_norm(sums, dim=-1, keepdim=True)
+    own = "j d" if result == "capsules" else "j"
+    squashed = sums * lengths if result == "capsules" else lengths[..., 0] ** 2
+    best = 0.0, View()
+    before = {1} | {math.prod(leaf.shape[:axis]) for axis in range(leaf.dim())}
+    for order in (o for b in before for o in orders("ng" + own.replace(" ", ""), sizes, b)):
+        view = arrange(leaf.shape, order, sizes, f"{leading(sizes)} {own}")
+        y = view.apply(leaf, sizes["n"])
+        if result == "capsules" and (y * sums > 0).sum() < LEAST_SCORE * y.numel():
+            continue
+        score = torch.corrcoef(torch.stack([y.flatten(), squashed.flatten()]))[0, 1].item()
+        if result == "capsules":  # every squash keeps the signs
+            score = 0.8 * (y * sums > 0).sum().item() / y.numel() + 0.2 * score
+        if score > best[0]:
+            best = score, view
+    return best
+
+
+def _plausible(probe: Probe, sizes: dict[str, int]) -> bool:
+    """Whether the layer takes a softmax of one logit a pair. Sums cannot tell I from K."""
+    i, j, rows = sizes["i"], sizes["j"], sizes["n"] * sizes["g"]
+    pairs = product((i * j, i * (j + 1), (i + 1) * j), (1, rows, rows * sizes["d"]))
+    taken = {math.prod(s.shape) for s in probe.trace.steps if s.name in ("_softmax", "exp")}
+    return any(a * b in taken for a, b in pairs)
