@@ -1,12 +1,35 @@
-from . import reference  # noqa: F401
-from .functional import *  # noqa: F403
+"""Fused CPU and GPU kernels for capsule networks."""
 
+from . import autograd, nn, reference
+from .dropin import Report, accelerate, restore
+from .functional import (
+    batch_mean_routing,
+    dynamic_routing,
+    em_routing,
+    em_routing_conv2d,
+    margin_loss,
+    matrix_votes,
+    spread_loss,
+    squash,
+    vector_votes,
+)
 
-def __getattr__(name):
-    import importlib
+__version__ = "0.1.0"
 
-    if name == "accelerate":
-        return importlib.import_module("capsule_ops.dropin").accelerate
-    if name == "nn":
-        return importlib.import_module("capsule_ops.nn")
-    raise AttributeError(name)
+__all__ = [
+    "Report",
+    "accelerate",
+    "autograd",
+    "batch_mean_routing",
+    "dynamic_routing",
+    "em_routing",
+    "em_routing_conv2d",
+    "margin_loss",
+    "matrix_votes",
+    "nn",
+    "reference",
+    "restore",
+    "spread_loss",
+    "squash",
+    "vector_votes",
+]

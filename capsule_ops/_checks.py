@@ -165,12 +165,19 @@ def dynamic_routing(
 
 
 def batch_mean_routing(
-    u: Tensor, weight: Tensor, iterations: int, softmax_over: str, squash_over: str
+    u: Tensor,
+    weight: Tensor,
+    iterations: int,
+    softmax_over: str,
+    squash_over: str,
+    bias: Tensor | None,
+    squash_eps: float,
 ) -> torch.dtype:
-    dtype = floating({"u": u, "weight": weight})
+    dtype = floating({"u": u, "weight": weight}, bias=bias)
     if u.dim() != 3:
         raise ValueError(f"u must be [N, I, K], got {list(u.shape)}")
-    weight_for(weight, *axes("u", u, "I K"))
+    shape("bias", bias, "[J, D]", weight_for(weight, *axes("u", u, "I K")))
+    number("squash_eps", squash_eps)
     integer("iterations", iterations, 1)
     choice("softmax_over", softmax_over, "parents", "children")
     choice("squash_over", squash_over, "vector", "element", "parents")

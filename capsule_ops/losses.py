@@ -6,8 +6,10 @@ from torch import Tensor
 
 from . import _checks
 from ._precision import autocasting, working_dtype
+from ._tracing import fx_leaf
 
 
+@fx_leaf
 def margin_loss(
     lengths: Tensor,
     target: Tensor,
@@ -40,6 +42,7 @@ def margin_loss(
     return _reduce(losses, reduction, lengths)
 
 
+@fx_leaf
 def spread_loss(
     activation: Tensor, target: Tensor, margin: float | Tensor, *, reduction: str = "mean"
 ) -> Tensor:

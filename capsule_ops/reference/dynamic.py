@@ -1,15 +1,18 @@
 """Dynamic routing (Sabour, Frosst and Hinton, 2017), and its batch-mean variant."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _checks
 from .._precision import cast, no_autocast, working_dtype
+from .._tracing import fx_leaf
 from .primitives import softmax, squash, vector_votes
 
 
+@fx_leaf
 def dynamic_routing(
     u: Tensor,
     weight: Tensor | None = None,
@@ -28,7 +31,7 @@ def dynamic_routing(
     squash_eps: float = 0.0,
     squash_output: bool = True,
     return_couplings: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     dtype, pairs = _checks.dynamic_routing(
         u, weight, iterations, softmax_over, bias, logits, mask, activation, agreement,
         squash_offset, squash_eps,
@@ -60,6 +63,7 @@ def dynamic_routing(
     return (output, c.to(dtype)) if return_couplings else output
 
 
+@fx_leaf
 def batch_mean_routing(
     u: Tensor,
     weight: Tensor,
@@ -67,20 +71,29 @@ def batch_mean_routing(
     *,
     softmax_over: str = "parents",
     squash_over: str = "vector",
+    detach_votes: bool = False,
+    bias: Tensor | None = None,
+    squash_eps: float = 0.0,
+    squash_output: bool = True,
 ) -> Tensor:
-    dtype = _checks.batch_mean_routing(u, weight, iterations, softmax_over, squash_over)
+    dtype = _checks.batch_mean_routing(
+        u, weight, iterations, softmax_over, squash_over, bias, squash_eps
+    )
     with no_autocast(u):
         votes = vector_votes(*cast(working_dtype(dtype), u, weight))  # [N, I, J, D]
+        held = votes.detach() if detach_votes else votes
         b = votes.new_zeros(votes.shape[1:3])  # [I, J], for the whole batch
-        for _ in range(iterations):
+        for t in range(iterations):
             c = b.softmax(1 if softmax_over == "parents" else 0)
-            s = (c[..., None] * votes).sum(1)
+            s = (c[..., None] * (votes if t == iterations - 1 else held)).sum(1)
+            if bias is not None:
+                s = s + bias
             if squash_over == "element":
-                v = squash(s[..., None])[..., 0]
+                v = squash(s[..., None], eps=squash_eps)[..., 0]
             else:
-                v = squash(s, -1 if squash_over == "vector" else -2)
-            b = b + (votes * v[:, None]).sum(-1).mean(0)
-    return v.to(dtype)
+                v = squash(s, -1 if squash_over == "vector" else -2, eps=squash_eps)
+            b = b + (held * v[:, None]).sum(-1).mean(0)
+    return (v if squash_output else s).to(dtype)
 
 
 def remove_children(

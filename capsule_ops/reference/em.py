@@ -10,9 +10,11 @@ from torch import Tensor
 from .. import _checks
 from .._checks import Pair, Temperature
 from .._precision import cast, no_autocast, saturate_float16, working_dtype
+from .._tracing import fx_leaf
 from .primitives import softmax, votes
 
 
+@fx_leaf
 def em_routing(
     pose: Tensor,
     activation: Tensor,
@@ -43,6 +45,7 @@ def em_routing(
     return tuple(cast(dtype, *results[: 3 if return_couplings else 2]))
 
 
+@fx_leaf
 def em_routing_conv2d(
     pose: Tensor,
     activation: Tensor,

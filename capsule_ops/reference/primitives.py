@@ -5,8 +5,10 @@ from torch import Tensor
 
 from .. import _checks
 from .._precision import working_dtype
+from .._tracing import fx_leaf
 
 
+@fx_leaf
 def squash(x: Tensor, dim: int = -1, *, offset: float = 1.0, eps: float = 0.0) -> Tensor:
     _checks.squash(x, dim, offset, eps)
     if x.shape[dim] == 0:
@@ -23,11 +25,13 @@ def squash(x: Tensor, dim: int = -1, *, offset: float = 1.0, eps: float = 0.0) -
     return (y * torch.where(zero, 0, length * (q + floor).rsqrt())).to(x.dtype)
 
 
+@fx_leaf
 def vector_votes(u: Tensor, weight: Tensor) -> Tensor:
     dtype = _checks.votes("u", u, "I K", weight)
     return votes(u.to(dtype).unsqueeze(-2), weight.to(dtype)).squeeze(-2)
 
 
+@fx_leaf
 def matrix_votes(pose: Tensor, weight: Tensor) -> Tensor:
     dtype = _checks.votes("pose", pose, "I P K", weight)
     return votes(pose.to(dtype), weight.to(dtype))

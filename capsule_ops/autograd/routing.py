@@ -1,0 +1,155 @@
+"""Routing by any rule, and its first and second derivatives.
+
+Each op's arguments end with the six `Inputs` and the two lists of `Settings.pack`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.routing import GRADIENTS, Inputs, Layout, Passes
+from ..kernels.settings import Settings
+from .library import register
+
+_CALL = (
+    "Tensor children, Tensor? weight, Tensor? activation, Tensor? logits, Tensor? parameters, "
+    "Tensor? coordinates, int[] integers, float[] numbers"
+)
+_UPSTREAM = "bool[] wanted, Tensor grad_output, Tensor? grad_couplings"
+_GRADIENTS = ", ".join(["Tensor"] * GRADIENTS)  # one that is not wanted is empty
+_CONSTANTS = (None, None, None)  # the gradients of coordinates and the two lists
+
+
+class Routing(torch.autograd.Function):
+    """-> output [..., J, F], couplings [..., I, J] or empty, and the state saved for backward."""
+
+    @staticmethod
+    def forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return route(*call)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        ctx.lists = inputs[-2:]
+        ctx.output_shape = output[0].shape
+        ctx.save_for_backward(*output[1:], *inputs[:-2])
+        ctx.mark_non_differentiable(output[2])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple:
+        couplings, saved, *inputs = ctx.saved_tensors
+        grad_output, grad_couplings, _ = upstream
+        if grad_output is None:
+            grad_output = saved.new_zeros(ctx.output_shape)
+        if not Settings.unpack(*ctx.lists).return_couplings:
+            grad_couplings = None
+        wanted = list(ctx.needs_input_grad[:GRADIENTS])
+        gradients = route_backward(
+            wanted, grad_output, grad_couplings, couplings.detach(), saved, *inputs, *ctx.lists
+        )
+        return *_only(wanted, gradients), *_CONSTANTS
+
+
+class RoutingBackward(torch.autograd.Function):
+    """-> the gradients of the inputs.
+
+    Its own backward runs both passes on dual numbers, whose tangents are the gradients that come
+    in. The outputs' tangents are then the gradients of `grad_output` and `grad_couplings`, and the
+    gradients' tangents are the Hessian-vector products.
+    """
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return route_backward(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        ctx.wanted, grad_output, grad_couplings, _, _, *call = inputs
+        ctx.lists = call[-2:]
+        ctx.save_for_backward(grad_output, grad_couplings, *call[:-2])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple:
+        grad_output, grad_couplings, *inputs = ctx.saved_tensors
+        wanted = list(ctx.needs_input_grad[5 : 5 + GRADIENTS])
+        output, couplings, *gradients = route_double_backward(
+            *_only(ctx.wanted, tangents), wanted, grad_output, grad_couplings, *inputs, *ctx.lists
+        )
+        upstream = output, None if grad_couplings is None else couplings
+        return None, *upstream, None, None, *_only(wanted, gradients), *_CONSTANTS
+
+
+class RoutingDoubleBackward(torch.autograd.Function):
+    """-> the tangents of the output, the couplings and the gradients."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return route_double_backward(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple:
+        raise NotImplementedError(
+            "fused routing has no third backward pass: use capsule_ops.reference or torch.func "
+            "(or, in place of torch.autograd.functional.hvp, its equal vhp)"
+        )
+
+
+def _only(wanted: list[bool], tensors: Any) -> list[Tensor | None]:
+    return [x if want else None for x, want in zip(tensors, wanted, strict=True)]
+
+
+def _parse(call: Any) -> tuple[Inputs, Settings]:
+    return Inputs(*call[:-2]), Settings.unpack(*call[-2:])
+
+
+def _backward(wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
+    grad_output, grad_couplings, couplings, saved, *call = arguments
+    passes = Passes(*_parse(call))
+    return tuple(passes.backward(grad_output, grad_couplings, couplings, saved, wanted))
+
+
+def _fake_backward(wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
+    inputs = _parse(arguments[-8:])[0]
+    return tuple(
+        inputs.children.new_empty(0) if x is None else x.new_empty(x.shape)
+        for x in _only(wanted, inputs[:GRADIENTS])
+    )
+
+
+def _double_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    wanted, grad_output, grad_couplings, *call = arguments[GRADIENTS:]
+    passes = Passes(*_parse(call), tangents=arguments[:GRADIENTS])
+    output, couplings, saved = passes.forward()
+    return output, couplings, *passes.backward(grad_output, grad_couplings, None, saved, wanted)
+
+
+def _fake_double_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    outputs = Layout(*_parse(arguments[-8:])).outputs()[:2]
+    return *outputs, *_fake_backward(*arguments[GRADIENTS:])
+
+
+route = register(
+    f"route({_CALL}) -> (Tensor, Tensor, Tensor)",
+    Routing,
+    lambda *call: Passes(*_parse(call)).forward(),
+    lambda *call: Layout(*_parse(call)).outputs(),
+)
+route_backward = register(
+    f"route_backward({_UPSTREAM}, Tensor couplings, Tensor saved, {_CALL}) -> ({_GRADIENTS})",
+    RoutingBackward,
+    _backward,
+    _fake_backward,
+)
+_TANGENTS = ", ".join(f"Tensor? tangent_{name}" for name in Inputs._fields[:GRADIENTS])
+route_double_backward = register(
+    f"route_double_backward({_TANGENTS}, {_UPSTREAM}, {_CALL}) -> (Tensor, Tensor, {_GRADIENTS})",
+    RoutingDoubleBackward,
+    _double_backward,
+    _fake_double_backward,
+)

@@ -1,0 +1,1 @@
+"""The private boundary between torch and the compiled kernels."""

@@ -1,0 +1,26 @@
+// Compiled once for each CAPSULE_TARGET, CAPSULE_RULE and CAPSULE_SCALAR.
+#include "cpu/device.h"
+#include "engine/route.h"
+#include "rules/dynamic.h"
+#include "rules/em.h"
+
+namespace capsule::CAPSULE_TARGET {
+
+// Four children a tile, or two duals: 16 registers hold their scores, weights and sums.
+template <class Algorithm, class Shape, class Scalar, bool Dual>
+using Pick =
+    Config<Algorithm, Shape, Scalar, Dual, CAPSULE_VECTOR_BYTES / sizeof(Scalar), Dual ? 2 : 4, 1>;
+
+template <class Algorithm, class Scalar>
+std::size_t routing(const Problem& p, bool backward, void* workspace) {
+  if constexpr (CAPSULE_TUNED && sizeof(Scalar) == 4) {
+    using Tuned = typename Algorithm::Tuned;
+    if (Tuned::fits(p))
+      return route_as<Algorithm, Tuned, Scalar, Cpu, Pick>(p, backward, workspace);
+  }
+  return route_as<Algorithm, AnyShape, Scalar, Cpu, Pick>(p, backward, workspace);
+}
+
+template RoutingEntry routing<CAPSULE_RULE, CAPSULE_SCALAR>;
+
+}  // namespace capsule::CAPSULE_TARGET

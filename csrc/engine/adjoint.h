@@ -1,0 +1,94 @@
+// The last backward sweep: each vote's gradient, summed over the iterations, and taken back to the
+// children and the weights at once. Each device has its own loop nest for it.
+#pragma once
+
+#include "engine/pairs.h"
+
+namespace capsule::CAPSULE_TARGET {
+
+// Fills d_votes for one parent, and returns that parent's part of the activations' gradient.
+template <class C>
+CAPSULE_KERNEL typename C::Tile vote_adjoint(const Pairs<C>& pairs, int j, auto votes,
+                                             auto d_votes) {
+  using Tile = typename C::Tile;
+  const Job<C>& job = pairs.job;
+  const Problem& p = job.p;
+  const Index g = pairs.rows.group;
+  const int last = p.iterations - 1;
+  Tile d_activation = 0, d_logits = 0;
+  CAPSULE_EACH (h, job.H()) d_votes[h] = 0;
+  for (int t = job.last_sum_only() ? last : 0; t <= last; ++t) {
+    const bool to_votes = t > 0 && !p.detach_votes;
+    const bool to_logits = p.grad_logits.data && (t == 0 || p.accumulate);
+    Tile c = pairs.coupling(t, j, votes, pairs.norm(t, j));
+    if (t == last || !p.detach_votes) {
+      job.rule().add_adjoint(d_votes, job.kept(t, g, j), job.slopes(t, g, j), c * pairs.activation,
+                             pairs.reader(votes, true));
+    }
+    if (!to_votes && !to_logits && !p.grad_activation.data) continue;
+    Tile d_weight = pairs.d_weight(t, j, votes);
+    d_activation = fma(c, d_weight, d_activation);
+    if (!to_votes && !to_logits) continue;
+    Tile d_score = c * (pairs.d_coupling(t, j, d_weight) - pairs.of_softmax(job.means, t, j, 0));
+    if (to_logits) d_logits = d_logits + d_score;
+    if (to_votes) {
+      job.rule().score_adjoint(d_votes, job.kept(t - 1, g, j), d_score, pairs.reader(votes, true));
+    }
+  }
+  if (p.grad_logits.data) pairs.store_d_logits(j, d_logits);
+  return d_activation;
+}
+
+// How the sweep is shared out with no atomics, so that its bits repeat.
+//
+// The positions of a window take turns, since two of them may hold the same child. Within one, a
+// task owns a tile of weights and a range of its units: the (bundle of rows, repeat of the weights)
+// that use it. Each split of the units has a gradient of its own; SumParts adds them in order.
+template <class C>
+struct AdjointPlan {
+  using Scalar = typename C::Scalar;
+  int types;  // weights at one position
+  int tiles, splits;
+  Index units, weights;
+  Scalar* parts;  // [splits - 1, weights]; split 0 writes the result itself
+  int position;
+
+  AdjointPlan() = default;
+  AdjointPlan(const Job<C>& job, Arena& arena, Index bundles, Index wanted_tasks) : position(0) {
+    const Problem& p = job.p;
+    types = least(p.T, p.C);
+    tiles = ceil_div(types, C::B);
+    units = bundles * (p.C / types);
+    splits = least(units, ceil_div(wanted_tasks, tiles));
+    weights = p.grad_weight.data ? Index(p.T) * p.J * p.K * p.D : 0;
+    parts = arena.take<Scalar>((splits - 1) * weights);
+  }
+
+  CAPSULE_HOST_FN Index tasks() const { return Index(tiles) * splits; }
+  CAPSULE_FN Range units_of(Index task) const { return {units, splits, task / tiles}; }
+  CAPSULE_FN Index bundle(const Job<C>& job, Index unit) const { return unit / (job.p.C / types); }
+  CAPSULE_FN Span span(const Job<C>& job, Index task, Index unit) const {
+    int type = task % tiles * C::B, repeat = unit % (job.p.C / types);
+    return job.span(position, repeat * types + type, types - type);
+  }
+  CAPSULE_FN Scalar* d_weights(const Job<C>& job, Index task) const {
+    Index split = task / tiles;
+    return split ? parts + (split - 1) * weights : static_cast<Scalar*>(job.p.grad_weight.data);
+  }
+  // Whether the children's gradients start as zeros and are added to.
+  static CAPSULE_FN bool adds(const Job<C>& job) { return job.I > job.p.C; }
+};
+
+template <class C>
+struct SumParts {
+  AdjointPlan<C> plan;
+
+  CAPSULE_FN void operator()(const Job<C>& job, Index e) const {
+    auto* total = static_cast<typename C::Scalar*>(job.p.grad_weight.data);
+    auto sum = total[e];
+    for (int s = 0; s < plan.splits - 1; ++s) sum += plan.parts[s * plan.weights + e];
+    total[e] = sum;
+  }
+};
+
+}  // namespace capsule::CAPSULE_TARGET

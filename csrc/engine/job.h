@@ -1,0 +1,115 @@
+// One call: the problem, its sizes, and the layout of the state that outlives a sweep.
+#pragma once
+
+#include "engine/rows.h"
+
+namespace capsule::CAPSULE_TARGET {
+
+// Hands out consecutive pieces of a buffer. On a null buffer it only counts.
+struct Arena {
+  void* base;
+  std::size_t used = 0;
+
+  template <class T>
+  T* take(Index count) {
+    std::size_t start = used;
+    used += ceil_div(count * sizeof(T), 64) * 64;
+    return base ? reinterpret_cast<T*>(static_cast<char*>(base) + start) : nullptr;
+  }
+};
+
+// [layers, groups, items, fields] of numbers, with each Step groups interleaved.
+template <class C>
+struct Table {
+  typename C::N* data;
+  Index groups, items, fields;
+
+  Table() = default;
+  Table(Arena& arena, Index layers, Index groups, Index items, Index fields)
+      : data(arena.take<typename C::N>(layers * groups * items * fields)),
+        groups(groups),
+        items(items),
+        fields(fields) {}
+
+  CAPSULE_FN Slots<typename C::N, C::kStep> operator()(int layer, Index group, int item) const {
+    Index lane = std::uint64_t(group) % C::kStep;
+    return {data + ((layer * groups + group - lane) * items + Index(item) * C::kStep) * fields +
+            lane};
+  }
+};
+
+template <class C>
+struct Job {
+  using Algorithm = typename C::Algorithm;
+  using Shape = typename C::Shape;
+
+  Problem p;
+  int I;
+  Index groups;
+
+  // Saved by forward, with a layer for each iteration:
+  Table<C> kept;   // the rule's state of each parent
+  Table<C> norms;  // of each softmax: its largest score, and 1 / its total. Their sum as one
+                   // logarithm would lose the total beside EM's scores of -1e9.
+  // Scratch:
+  int splits;       // how many parts of the children a sweep sums apart
+  Table<C> sums;    // [splits]: the rule's sums or pulls, then a softmax over children's two
+  Table<C> slopes;  // [iterations]: the rule's gradients of each parent
+  Table<C> means;   // [iterations]: of each softmax, the sum of c * d c
+
+  explicit Job(const Problem& problem) : p(problem), I(p.kernel[0] * p.kernel[1] * p.C) {
+    groups = ceil_div(p.rows[0] * p.rows[1] * p.rows[2], C::L * C::kStep) * C::kStep;
+    Arena saved{p.saved};
+    kept = {saved, p.iterations, groups, p.J, size(Algorithm::kKept)};
+    norms = {saved, p.iterations, groups, softmaxes(), 2};
+    if (saved.used > p.saved_bytes) refuse("the saved state is too small for this problem");
+  }
+
+  void reserve(Arena& arena, int child_splits, bool backward) {
+    splits = child_splits;
+    sums = {arena, splits, groups, p.J, sum_fields(H())};
+    slopes = {arena, backward ? p.iterations : 0, groups, p.J, size(Algorithm::kSlopes)};
+    means = {arena, backward ? p.iterations : 0, groups, softmaxes(), 1};
+  }
+
+  static CAPSULE_HOST_FN constexpr int sum_fields(int H) {
+    return most(length(Algorithm::kSums, H), length(Algorithm::kPulls, H)) +
+           (Algorithm::kLinear ? 2 : 0);
+  }
+
+  CAPSULE_HOST_FN int H() const { return Shape::P(p) * Shape::D(p); }  // entries of a vote
+  CAPSULE_HOST_FN int E() const { return Shape::P(p) * Shape::K(p); }  // entries of a child
+  CAPSULE_HOST_FN int size(Fields fields) const { return length(fields, H()); }
+  CAPSULE_HOST_FN bool given_votes() const { return !Shape::kFixed && !p.weight.data; }
+  CAPSULE_HOST_FN bool over_children() const {
+    return Algorithm::kLinear && p.over == Over::children;
+  }
+  CAPSULE_HOST_FN int softmaxes() const { return over_children() ? p.J : I; }
+  CAPSULE_FN typename C::Rule rule() const { return {p, H()}; }
+
+  // With detached votes, only these three inputs get a gradient from before the last sum.
+  CAPSULE_HOST_FN bool last_sum_only() const {
+    return p.detach_votes &&
+           !(p.grad_logits.data || p.grad_activation.data || p.grad_parameters.data);
+  }
+
+  // A sweep's tiles.
+  CAPSULE_HOST_FN int tiles() const { return I / p.C * int(ceil_div(p.C, C::B)); }
+  CAPSULE_FN Span tile(int n) const {
+    int each = ceil_div(p.C, C::B), channel = n % each * C::B;
+    return span(n / each, channel, p.C - channel);
+  }
+  CAPSULE_FN Span span(int position, int channel, int count) const {
+    return {position / p.kernel[1], position % p.kernel[1], channel, position * p.C + channel,
+            least(count, C::B)};
+  }
+};
+
+// The part-th of `parts` nearly equal ranges that cover [0, count).
+struct Range {
+  Index begin, end;
+  CAPSULE_FN Range(Index count, Index parts, Index part)
+      : begin(count * part / parts), end(count * (part + 1) / parts) {}
+};
+
+}  // namespace capsule::CAPSULE_TARGET

@@ -1,0 +1,134 @@
+// What every pass needs to know about a tile's pairs: their scores, couplings and gradients.
+#pragma once
+
+#include "engine/votes.h"
+
+namespace capsule::CAPSULE_TARGET {
+
+// A softmax's largest score, and 1 / its total.
+template <class T>
+struct Norm {
+  T top, inverse;
+};
+
+// Which half of a sweep runs. A softmax across windows is joined between the two.
+enum class Half { both, normalise, gather };
+
+template <class C>
+struct Pairs {
+  using N = typename C::N;
+  using Tile = typename C::Tile;
+  static constexpr double kLowest = -kHuge<typename C::Scalar>;
+
+  const Job<C>& job;
+  const Rows<C::L>& rows;
+  Span span;
+  Tile activation;
+
+  CAPSULE_FN Pairs(const Job<C>& job, const Rows<C::L>& rows, Span span)
+      : job(job), rows(rows), span(span) {
+    const View& view = job.p.activation;
+    if (view.data) {
+      Cursor<C::L> at = rows.in(view, job.p, span);
+      activation = each_child([&](int b) { return load<C>(view, at, b * view.stride[3]); });
+    } else {
+      activation = each_child([](int) { return N(1); });
+    }
+  }
+
+  // get(b) for each real child, and 0 for the rest of the tile.
+  CAPSULE_FN Tile each_child(auto get) const {
+    return Tile::of([&](int b) { return b < span.count ? N(get(b)) : N(0); });
+  }
+
+  CAPSULE_FN void for_each_child(auto act) const {
+    CAPSULE_UNROLL
+    for (int b = 0; b < C::B; ++b) {
+      if (b < span.count) act(b);
+    }
+  }
+
+  // One field of this tile's softmaxes: each child's own, or the parent's.
+  CAPSULE_FN Tile of_softmax(const Table<C>& table, int t, int j, int field) const {
+    if (job.over_children()) return table(t, rows.group, j)[field];
+    auto first = table(t, rows.group, span.first);
+    return each_child([&](int b) { return first[b * table.fields + field]; });
+  }
+
+  CAPSULE_FN void keep(const Table<C>& table, int t, int field, const Tile& x) const {
+    auto first = table(t, rows.group, span.first);
+    for_each_child([&](int b) { first[b * table.fields + field] = x[b]; });
+  }
+
+  CAPSULE_FN Norm<Tile> norm(int t, int j) const {
+    return {of_softmax(job.norms, t, j, 0), of_softmax(job.norms, t, j, 1)};
+  }
+
+  // The votes as a rule reads them. Detached ones have no tangent, except in the last sum.
+  CAPSULE_FN auto reader(auto votes, bool last_sum = false) const {
+    if constexpr (C::kDual) {
+      typename C::Plain live = last_sum || !job.p.detach_votes;
+      return [votes, live](int h) {
+        return Tile::of([&](int b) { return N(votes[h][b].value, votes[h][b].tangent * live); });
+      };
+    } else {
+      return [votes](int h) { return votes[h]; };
+    }
+  }
+
+  // Whether every score is 0, so that there is no exponential to take.
+  CAPSULE_FN bool flat(int t) const { return t == 0 && !job.p.logits.data; }
+
+  // Backward recomputes this and needs the same bits, which is why every multiply-add is explicit.
+  CAPSULE_FN Tile score(int t, int j, auto votes) const {
+    const Problem& p = job.p;
+    Tile score = t ? job.rule().score(job.kept(t - 1, rows.group, j), reader(votes)) : Tile(0);
+    if (p.logits.data) {
+      Tile logits = load_pairs(p.logits, rows.real_in(p.logits), j);
+      // Agreements that replace the logits leave only the removals.
+      score = score + (t && !p.accumulate ? if_less(logits, kLowest, logits, 0) : logits);
+    }
+    if (job.over_children() && span.count < C::B) {
+      score = Tile::of([&](int b) { return b < span.count ? score[b] : N(-__builtin_inf()); });
+    }
+    return score;
+  }
+
+  CAPSULE_FN Tile coupling(int t, int j, auto votes, const Norm<Tile>& norm) const {
+    return flat(t) ? norm.inverse : exp(score(t, j, votes) - norm.top) * norm.inverse;
+  }
+
+  // The gradient of w = coupling * activation.
+  CAPSULE_FN Tile d_weight(int t, int j, auto votes) const {
+    return job.rule().weight_adjoint(job.kept(t, rows.group, j), job.slopes(t, rows.group, j),
+                                     reader(votes, t == job.p.iterations - 1));
+  }
+
+  CAPSULE_FN Tile d_coupling(int t, int j, const Tile& d_weight) const {
+    const View& upstream = job.p.grad_couplings;
+    Tile d = d_weight * activation;
+    if (!upstream.data || t < job.p.iterations - 1) return d;
+    return d + load_pairs(upstream, rows.real_in(upstream), j);
+  }
+
+  CAPSULE_KERNEL Tile load_pairs(const View& view, const Cursor<C::L>& at, int j) const {
+    return each_child(
+        [&](int b) { return load<C>(view, at, pair_offset(view, span.first + b, j)); });
+  }
+
+  CAPSULE_KERNEL void store_couplings(int j, Tile x) const {
+    const View& view = job.p.couplings;
+    Cursor<C::L> at = rows.real_in(view);
+    for_each_child([&](int b) { store<C>(view, at, pair_offset(view, span.first + b, j), x[b]); });
+  }
+
+  CAPSULE_KERNEL void store_d_logits(int j, Tile x) const {
+    const View& view = job.p.grad_logits;
+    Cursor<C::L> at = rows.real_in(view);
+    for_each_child([&](int b) {
+      store_lanes(view.data, at, pair_offset(view, span.first + b, j), result(x[b]));
+    });
+  }
+};
+
+}  // namespace capsule::CAPSULE_TARGET

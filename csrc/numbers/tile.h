@@ -1,0 +1,64 @@
+// One number for each of B children. Rules work on tiles, so that a parent's state is loaded once
+// for B pairs and B chains of multiply-adds are in flight.
+#pragma once
+
+#include "platform.h"
+
+namespace capsule::CAPSULE_TARGET {
+
+template <class N, int B>
+struct Tile {
+  using Scalar = typename N::Scalar;
+  N child[B];
+
+#define CAPSULE_MAP(expression)                            \
+  Tile out;                                                \
+  CAPSULE_UNROLL                                           \
+  for (int b = 0; b < B; ++b) out.child[b] = (expression); \
+  return out
+
+  Tile() = default;
+  CAPSULE_FN Tile(N same) {
+    CAPSULE_UNROLL
+    for (int b = 0; b < B; ++b) child[b] = same;
+  }
+  CAPSULE_FN Tile(double same) : Tile(N(same)) {}
+  CAPSULE_FN const N& operator[](int b) const { return child[b]; }
+  CAPSULE_FN N& operator[](int b) { return child[b]; }
+
+  using In = const Tile&;
+  static CAPSULE_FN Tile of(auto make) { CAPSULE_MAP(make(b)); }
+  friend CAPSULE_FN Tile operator-(In x) { CAPSULE_MAP(-x[b]); }
+  friend CAPSULE_FN Tile operator+(In x, In y) { CAPSULE_MAP(x[b] + y[b]); }
+  friend CAPSULE_FN Tile operator-(In x, In y) { CAPSULE_MAP(x[b] - y[b]); }
+  friend CAPSULE_FN Tile operator*(In x, In y) { CAPSULE_MAP(x[b] * y[b]); }
+  friend CAPSULE_FN Tile operator/(In x, In y) { CAPSULE_MAP(x[b] / y[b]); }
+  friend CAPSULE_FN Tile fma(In x, In y, In z) { CAPSULE_MAP(fma(x[b], y[b], z[b])); }
+  friend CAPSULE_FN Tile sqrt(In x) { CAPSULE_MAP(sqrt(x[b])); }
+  friend CAPSULE_FN Tile exp(In x) { CAPSULE_MAP(exp(x[b])); }
+  friend CAPSULE_FN Tile maximum(In x, In y) { CAPSULE_MAP(maximum(x[b], y[b])); }
+  friend CAPSULE_FN Tile if_less(In p, In q, In x, In y) {
+    CAPSULE_MAP(if_less(p[b], q[b], x[b], y[b]));
+  }
+#undef CAPSULE_MAP
+
+  // start + the sum of x over the children
+  friend CAPSULE_FN N sum(In x, N start) {
+    CAPSULE_UNROLL
+    for (int b = 0; b < B; ++b) start = start + x[b];
+    return start;
+  }
+  // start + the sum of x * y over the children
+  friend CAPSULE_FN N dot(In x, In y, N start) {
+    CAPSULE_UNROLL
+    for (int b = 0; b < B; ++b) start = fma(x[b], y[b], start);
+    return start;
+  }
+  friend CAPSULE_FN N largest(In x, N start) {
+    CAPSULE_UNROLL
+    for (int b = 0; b < B; ++b) start = maximum(start, x[b]);
+    return start;
+  }
+};
+
+}  // namespace capsule::CAPSULE_TARGET
