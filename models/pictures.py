@@ -21,7 +21,7 @@ _NUMBERED = 20  # with more classes than this, a confusion matrix has no room fo
 
 def save(figure: Figure, path: Path) -> Path:
     with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+        figure.savefig(file, format="png", dpi=110, bbox_inches="tight")
     return path
 
 
@@ -53,7 +53,7 @@ def confusion(counts: Tensor, classes: Sequence[str]) -> Figure:
     figure = Figure(figsize=(side, side), layout="constrained")
     axes = figure.subplots()
     shade = (counts / counts.sum(1, keepdim=True).clamp_min(1)).sqrt()  # so that rare errors show
-    axes.imshow(shade, cmap="Oranges", vmin=0, vmax=1)
+    axes.imshow(shade.numpy(), cmap="Oranges", vmin=0, vmax=1)
     title = f"{1 - counts.trace() / counts.sum():.2%} error on {counts.sum():,} images"
     axes.set(xlabel="predicted", ylabel="true", title=title)
     if len(classes) <= _NUMBERED:
@@ -69,22 +69,22 @@ def confusion(counts: Tensor, classes: Sequence[str]) -> Figure:
 def parse_tree(tree: ParseTree, image: Tensor, classes: Sequence[str]) -> Figure:
     """One panel for each capsule layer, over `image` `[C, S, S]`, and the best classes' scores."""
     panels = len(tree.levels) + 1
-    figure = Figure(figsize=(3 * panels + 0.5, 3.6), layout="constrained")
+    figure = Figure(figsize=(3 * panels, 3.8), layout="constrained")
     *maps, bars = figure.subplots(1, panels)
     shown = image.permute(1, 2, 0) if len(image) == 3 else image[0]  # of a pair, the left view
     shown = (shown - shown.min()) / (shown.max() - shown.min()).clamp_min(1e-6)
     for depth, (axes, level) in enumerate(zip(maps, tree.levels, strict=True)):
-        axes.imshow(shown, cmap="gray")
+        axes.imshow(shown.numpy(), cmap="gray")
         y, x = torch.meshgrid(level.centres, level.centres, indexing="ij")
         share = level.share.sum(-1)
         area = share / share.max().clamp_min(1e-30) * (90 / len(level.centres)) ** 2
-        axes.scatter(x, y, area, _COLOUR, alpha=0.6, linewidths=0)
+        axes.scatter(x.numpy(), y.numpy(), area.numpy(), _COLOUR, alpha=0.6, linewidths=0)
         axes.set_title(f"capsule layer {depth}" if depth else "primary capsules")
         axes.set_axis_off()
 
     scores, best = tree.scores.topk(min(10, len(classes)))
     rows = range(len(best))
-    bars.barh(rows, scores, color=[_COLOUR] + ["grey"] * (len(best) - 1))
+    bars.barh(rows, scores.tolist(), color=[_COLOUR] + ["grey"] * (len(best) - 1))
     bars.set_yticks(rows, [classes[i] for i in best.tolist()], parse_math=False)
     bars.yaxis.tick_right()
     bars.invert_yaxis()
@@ -93,7 +93,7 @@ def parse_tree(tree: ParseTree, image: Tensor, classes: Sequence[str]) -> Figure
         above = tree.levels[depth + 1].centres if depth + 1 < len(maps) else torch.zeros(1)
         _link(figure, level, above, maps[depth], [*maps, bars][depth + 1])
     figure.supxlabel(
-        "A disc's area is that position's share in the winning class; lines are the strongest routes.",
+        "Discs: each position's share in the winning class. Lines: the strongest routes.",
         size=9,
     )
     return figure

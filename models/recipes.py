@@ -76,6 +76,8 @@ def configure(model: str, settings: Mapping[str, Any]) -> Config:
     for value, known in ((model, RECIPES), (dataset, PIPELINES), (preset, PRESETS)):
         if value not in known:
             raise ModelsError(f"expected one of {', '.join(known)}, got {value!r}")
+    if settings.get("model", model) != model:
+        raise ModelsError(f"the model is {model}, and a setting cannot make it {settings['model']}")
     recipe = RECIPES[model]
     config = Config(model, preset, dataset, PIPELINES[dataset], recipe.network, recipe.objective)
     config = config.updated(recipe.small).updated(recipe.paper if preset == "paper" else {})

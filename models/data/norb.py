@@ -74,7 +74,8 @@ def _read(
         values = torch.cat(list(read_chunks(path, images=False))).long()
         if list(values.shape) != shape:
             raise ModelsError(
-                f"{path} does not match {dat.name}: expected shape {shape}, got {list(values.shape)}"
+                f"{path} does not match {dat.name}: "
+                f"expected shape {shape}, got {list(values.shape)}"
             )
         if kind == "cat" and not 0 <= values.min() <= values.max() < len(source.classes):
             raise ModelsError(f"{path} has labels outside 0 to {len(source.classes) - 1}")
