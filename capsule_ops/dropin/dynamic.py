@@ -149,7 +149,7 @@ class DynamicPlan:
 
     def _quirks(self) -> Iterator[str]:
         if self.batch_mean:
-            yield "it averages the agreement over the batch, so a sample's result depends on its batch"
+            yield "it averages agreement over the batch, so a sample's result depends on its batch"
         yield from (_QUIRKS[option] for option in self.options.items() if option in _QUIRKS)
         over_children = self.options.get("softmax_over") == "children"
         if self.sizes["j"] == 1 and not (over_children or self.options.get("leaky")):

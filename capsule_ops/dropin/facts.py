@@ -51,7 +51,7 @@ class Fact:
             names = names[len(names) - names[::-1].index("__globals__") :]
         elif "__mro__" in names:
             names = names[names.index("__mro__") + 2 :]
-        return ".".join(map(str, names))
+        return ".".join(str(name) for name in names if name != "__func__")
 
 
 def collect(layer: nn.Module, stored: Collection[str]) -> tuple[Fact, ...]:
@@ -74,7 +74,7 @@ class _Walk:
             yield Fact(path, "value", value)
             return
         if isinstance(value, MethodType):
-            value = value.__func__
+            value, path = value.__func__, (*path, "__func__")
         if isinstance(value, Tensor) or id(value) in self.seen or depth > _DEEPEST:
             return
         self.seen.add(id(value))
@@ -156,8 +156,16 @@ def _names(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-@lru_cache(maxsize=1024)
 def _digest(code: CodeType) -> int:
+    return _checksum(code)
+
+
+# What torch.compiler.assume_constant_result does, without the seconds spent importing the compiler.
+_digest._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=1024)
+def _checksum(code: CodeType) -> int:
     """The same in every process, and wherever in its file the function stands."""
     constants = [
         _digest(x)

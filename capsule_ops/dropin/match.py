@@ -36,8 +36,8 @@ def explain(run: Run, other: Run, results: dict[str, Tensor]) -> tuple[Output, .
         elif is_plain(leaf) and (leaf, twin) == (run.rows, other.rows):
             output = Output("rows")
         if output is None:
-            what = f"stores ({', '.join(stored)}) or returns" if stored else "returns"
-            raise Refusal(f"routes by a known rule, but {what} something that it does not give")
+            what = f"an output or a stored value ({', '.join(stored)})" if stored else "an output"
+            raise Refusal(f"is close to a known rule, but {what} differs from all that rule gives")
         outputs.append(output)
     return tuple(outputs)
 

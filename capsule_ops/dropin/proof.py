@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .facts import is_plain
+from .layout import ROWS
 from .match import TOLERANCE, difference, explain
 from .plan import Made, Plan, Refusal, Tensors, spell
 from .probe import Probe
-from .layout import ROWS
 from .swap import ANY, Argument, Route, Setting, setting
 
 LARGE_BATCH = 1025

@@ -19,16 +19,17 @@ from .plan import Key
 from .tree import flatten
 
 CONSTANT, MASK, DATA = range(3)  # what a tensor's values depend on
-LARGEST_FLOOR = 1e-6  # a clamp from below, up to this, only guards a division
+LARGEST_FLOOR = 1e-6  # a clamp of a length from below, up to this, only guards a division
 
 _SMOOTH = """
     _to_copy copy clone _unsafe_view cat stack repeat repeat_interleave index index_select
     index_put constant_pad_nd im2col unsafe_split fill zero where masked_fill squeeze unsqueeze
     transpose t add sub rsub mul div neg reciprocal pow sqrt rsqrt exp log sigmoid addcmul
     mm bmm mv dot addmm baddbmm _trilinear sum mean linalg_vector_norm norm
-    _softmax _safe_softmax _log_softmax logsumexp max amax
-"""  # the maximum is how a hand-written softmax keeps its exponents small
+    _softmax _safe_softmax _log_softmax logsumexp
+"""
 SMOOTH = frozenset(_SMOOTH.split())
+_SIZES = frozenset({"linalg_vector_norm", "norm", "sqrt", "exp", "_softmax"})
 _MASK_TESTS = frozenset({"eq", "ne", "gt", "logical_not", "bitwise_not"})
 _NOISE = "draws random numbers (dropout or noise), so no other code gives the same result"
 _BRANCH = "reads a tensor's values in Python, so it may act differently on other data"
@@ -52,6 +53,7 @@ class Trace(TorchDispatchMode):
         self.read: set[Key] = set()
         self._keys = {_storage(x): key for key, x in sample.items()}
         self._levels = {at: MASK if key in masks else DATA for at, key in self._keys.items()}
+        self._origins: dict[int, str] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -96,16 +98,43 @@ class Trace(TorchDispatchMode):
             self.object("reads a tensor that is no argument or floating-point attribute of it")
         elif level != CONSTANT and name in ("_local_scalar_dense", "equal", "allclose"):
             self.object(_BRANCH)
-        elif level != CONSTANT and not (func.is_view or _harmless(name, level, args, plain)):
+        elif level != CONSTANT and not (func.is_view or self._harmless(name, level, args, plain)):
             self.object(f"applies {name}, which is no part of a known routing rule")
 
         result = func(*args, **kwargs)
         if name == "lift_fresh" and result.dtype == torch.float32:
             result = result.double()
         outputs = _tensors(result)
-        self._levels.update({_storage(x): level for x in outputs})
+        if not func.is_view or makes:
+            origin = self._origin(name, inputs, plain)
+            for at in map(_storage, outputs):
+                self._levels[at], self._origins[at] = level, origin
         self.steps.append(Step(name, plain, tuple(outputs[0].shape) if outputs else ()))
         return result
+
+    def _harmless(self, name: str, level: int, args: Any, plain: tuple[Any, ...]) -> bool:
+        if name in _MASK_TESTS:
+            return level == MASK and len(plain) == len(args) - 1 and set(plain) <= {0, 1}
+        if name in ("max", "amax"):  # steadies a hand-written softmax; of a stack, it is a clamp
+            return self._origins.get(_storage(args[0])) != "joined"
+        if name in ("clamp", "clamp_min"):
+            x, floor, *ceiling = args
+            if isinstance(floor, Tensor) and floor.numel() == 1 and self.level(floor) == CONSTANT:
+                floor = floor.item()
+            small = type(floor) in (int, float) and floor <= LARGEST_FLOOR
+            return small and ceiling in ([], [None]) and self._origins.get(_storage(x)) == "size"
+        return name in SMOOTH
+
+    def _origin(self, name: str, inputs: list[Tensor], plain: tuple[Any, ...]) -> str:
+        """Whether the result is a "size" (never negative), or "joined" from several tensors."""
+        if name in ("cat", "stack", "constant_pad_nd"):
+            return "joined"
+        square = (name, plain) == ("pow", (2,)) or (
+            name == "mul" and inputs[1:] and inputs[0] is inputs[1]
+        )
+        sizes = all(self._origins.get(_storage(x)) == "size" for x in inputs)
+        kept = name in ("sum", "mean", "clone", "_to_copy") and sizes
+        return "size" if square or kept or name in _SIZES else ""
 
 
 class _Escapes(TorchFunctionMode):
@@ -122,17 +151,6 @@ class _Escapes(TorchFunctionMode):
         if name in ("register_hook", "retain_grad"):
             self.trace.object("watches the gradient of a tensor that fused routing never makes")
         return func(*args, **(kwargs or {}))
-
-
-def _harmless(name: str, level: int, args: Any, plain: tuple[Any, ...]) -> bool:
-    if name in ("clamp", "clamp_min"):
-        floor, *ceiling = args[1:]
-        return (
-            type(floor) in (int, float) and 0 <= floor <= LARGEST_FLOOR and ceiling in ([], [None])
-        )
-    if name in _MASK_TESTS:
-        return level == MASK and len(plain) == len(args) - 1 and all(x in (0, 1) for x in plain)
-    return name in SMOOTH
 
 
 def _storage(x: Tensor) -> int:

@@ -35,7 +35,7 @@ class Packed(nn.Module):
         self.weights = nn.Parameter(torch.randn(1, kernel * kernel * T, J, 4, 4))
 
     def forward(self, x):
-        N, H, W, _ = x.shape
+        _, H, W, _ = x.shape
         if not self.classes:
             x = x.unfold(1, self.kernel, self.stride).unfold(2, self.kernel, self.stride)
             x = x.movedim(3, -1)  # [N, H', W', kh, kw, 17 T]
