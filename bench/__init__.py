@@ -1,0 +1,1 @@
+"""Benchmarks: run `pytest bench`, and see `pytest bench --help` under "capsule benchmarks"."""

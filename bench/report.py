@@ -1,0 +1,143 @@
+"""The measurements as JSON, two Markdown tables and a chart.
+
+`python -m bench.report FILE.json` makes the tables and the chart again from a saved run.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from .case import MODES
+from .plan import CONTENDERS
+
+Row = dict[str, Any]
+COLOURS = dict(
+    zip(CONTENDERS, ["#0072b2", "#56b4e9", "#bbbbbb", "#e69f00", "#d55e00"], strict=True)
+)
+
+
+def _cases(run: Row) -> dict[str, list[Row]]:
+    cases: dict[str, list[Row]] = {}
+    for row in run["rows"]:
+        parts = row["workload"], f"batch {row['batch']}", MODES[row["mode"]], row["setting"]
+        cases.setdefault(", ".join(filter(None, parts)), []).append(row)
+    return cases
+
+
+def _fastest(rows: list[Row]) -> dict[str, Row]:
+    """Each contender's fastest form. Typical code is an eager form too."""
+    best = {}
+    for row in sorted((row for row in rows if "seconds" in row), key=lambda row: -row["seconds"]):
+        best[row["contender"]] = row
+        if row["contender"] == "typical":
+            best["eager"] = row
+    return best
+
+
+def _number(x: float) -> str:
+    return f"{x:,.0f}" if x >= 100 else f"{x:.3g}"
+
+
+def _share_of_peak(run: Row, row: Row, count: str = "multiply_adds") -> float:
+    return row[count] / row["seconds"] / run["multiply_add_peak"]
+
+
+def _table(header: list[str], lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
+    cells = [header, ["-" * width for width in widths], *lines]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+
+
+def _summary(case: str, rows: list[Row]) -> list[str]:
+    best = _fastest(rows)
+    line = [case]
+    for contender in CONTENDERS:
+        row, ours = best.get(contender), best.get("ours")
+        line.append(_number(row["seconds"] * 1e3) if row else "")
+        if row and ours and contender != "ours":
+            line[-1] += f" ({_number(row['seconds'] / ours['seconds'])}×)"
+    return line
+
+
+def _detail(run: Row, case: str, row: Row) -> list[str]:
+    line = [case, f"{row['contender']} {row['form']}".strip()]
+    if "seconds" not in row:
+        return [*line, row["skipped"], *[""] * 6]
+    recomputes = row["contender"] in ("ours", "accelerate")
+    return [
+        *line,
+        _number(row["seconds"] * 1e3),
+        _number(row["memory"] / 1e6),
+        f"{row['memory'] / row['votes_bytes']:.1%}",
+        f"{_share_of_peak(run, row):.1%}",
+        f"{_share_of_peak(run, row, 'recomputing_multiply_adds'):.1%}" if recomputes else "",
+        f"{row['least_traffic'] / row['seconds'] / run['copy_bandwidth']:.1%}",
+        f"{row['error']:.0e}",
+    ]
+
+
+def _hardware(run: Row) -> str:
+    return (
+        f"{run['hardware']}; torch {run['torch']}; {run['dtype']}. Measured limits: "
+        f"{run['multiply_add_peak'] * 2e-9:,.0f} GFLOP/s of float32 multiply-adds, "
+        f"{run['copy_bandwidth'] / 1e9:,.0f} GB/s of copying."
+    )
+
+
+def markdown(run: Row) -> str:
+    cases = _cases(run)
+    columns = ["case", "contender", "ms", "peak MB", "of votes", "of peak", "recomputing"]
+    details = [_detail(run, case, row) for case, rows in cases.items() for row in rows]
+    sections = [
+        _hardware(run),
+        "Every form that was timed. Memory is the peak beyond inputs and gradients. `of peak` "
+        "counts the multiply-adds of an algorithm that stores its votes; `recomputing` also counts "
+        "making them again on every sweep. `of copy` counts each input, output and gradient once. "
+        "`error` is against the float64 reference. A form `name/8` takes 8 samples at a time.",
+        _table([*columns, "of copy", "error"], details),
+        "Best time in ms of each contender's fastest form, and its ratio to that of capsule_ops.",
+        _table(["case", *CONTENDERS.values()], [_summary(*case) for case in cases.items()]),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def chart(run: Row) -> Figure:
+    cases = {case: _fastest(rows) for case, rows in _cases(run).items()}
+    panels = {
+        "time, ms": lambda row: row["seconds"] * 1e3,
+        "peak memory beyond inputs and gradients, MB": lambda row: row["memory"] / 1e6,
+        "share of the multiply-add peak, %": lambda row: 100 * _share_of_peak(run, row),
+    }
+    figure = Figure(figsize=(14, 1.6 + 0.75 * len(cases)), layout="constrained")
+    axes = figure.subplots(1, len(panels), sharey=True)
+    bars = {}
+    for plot, (title, value) in zip(axes, panels.items(), strict=True):
+        for y, best in enumerate(cases.values()):
+            present = [contender for contender in CONTENDERS if contender in best]
+            for n, contender in enumerate(present):
+                at, x = y + 0.17 * (n - (len(present) - 1) / 2), value(best[contender])
+                bar = bars[CONTENDERS[contender]] = plot.barh(at, x, 0.16, color=COLOURS[contender])
+                plot.bar_label(bar, [_number(x)], fontsize=7, padding=2)
+        plot.set(xlabel=title, xscale="linear" if plot is axes[-1] else "log")
+        plot.margins(x=0.1, y=0.01)
+        plot.spines[["top", "right"]].set_visible(False)
+    axes[0].set_yticks(range(len(cases)), [case.replace(", ", "\n", 1) for case in cases], size=9)
+    axes[0].invert_yaxis()
+    figure.legend(list(bars.values()), list(bars), loc="outside lower center", ncols=len(bars))
+    figure.suptitle(_hardware(run), size=10)
+    return figure
+
+
+def save(run: Row, path: Path) -> None:
+    """Write `path` with the suffixes .json, .md and .png."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".json").write_text(json.dumps(run, indent=1))
+    path.with_suffix(".md").write_text(markdown(run), encoding="utf-8")
+    chart(run).savefig(path.with_suffix(".png"), dpi=110)
+
+
+if __name__ == "__main__":
+    save(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[1]))
