@@ -1,10 +1,22 @@
 """Fully connected vector capsules."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from .base import CapsuleModule, Device, choice, count, parameter
 from .dynamic import DynamicRoutingModule, Routed, weight_std
+
+_BATCH_MEAN_OPTIONS = (
+    "iterations",
+    "softmax_over",
+    "squash_over",
+    "bias",
+    "detach_votes",
+    "squash_eps",
+    "squash_output",
+)
 
 
 class DenseCapsules(DynamicRoutingModule):
@@ -110,6 +122,8 @@ class BatchMeanCapsules(CapsuleModule):
     checkpoints that were trained that way. `weight` is `[I, J, K, D]`.
     """
 
+    bias: nn.Parameter | None  # [J, D]
+
     def __init__(
         self,
         in_capsules: int,
@@ -120,6 +134,10 @@ class BatchMeanCapsules(CapsuleModule):
         *,
         softmax_over: str = "parents",
         squash_over: str = "vector",
+        bias: bool = False,
+        detach_votes: bool = False,
+        squash_eps: float = 0.0,
+        squash_output: bool = True,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -131,18 +149,23 @@ class BatchMeanCapsules(CapsuleModule):
         self.iterations = count("iterations", iterations)
         self.softmax_over = choice("softmax_over", softmax_over, "parents", "children")
         self.squash_over = choice("squash_over", squash_over, "vector", "element", "parents")
-        self.weight = parameter(
-            in_capsules, out_capsules, in_size, out_size, device=device, dtype=dtype
-        )
+        self.detach_votes = detach_votes
+        self.squash_eps = squash_eps
+        self.squash_output = squash_output
+        new = partial(parameter, device=device, dtype=dtype)
+        self.weight = new(in_capsules, out_capsules, in_size, out_size)
+        self.register_parameter("bias", new(out_capsules, out_size) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw weights scaled to the fan-in."""
+        """Draw weights scaled to the fan-in; zero the bias."""
         sizes = self.in_capsules, self.out_capsules, self.out_size
         nn.init.normal_(self.weight, std=weight_std(*sizes, self.softmax_over, leaky=False))
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def forward(self, u: Tensor) -> Tensor:
         self.check_input("u", u, "N", self.in_capsules, self.in_size)
-        options = self.options(("iterations", "softmax_over", "squash_over"))
+        options = self.options(_BATCH_MEAN_OPTIONS)
         parents: Tensor = self.ops.batch_mean_routing(u, self.weight, **options)
         return parents

@@ -85,8 +85,11 @@ def test_parents_that_share_a_matrix_are_told_apart_by_logits():
 
 def test_batch_mean_options():
     options = {"iterations": 2, "softmax_over": "children", "squash_over": "element"}
-    layer, u = nn.BatchMeanCapsules(6, 4, 3, 5, **options, **F64), torch.randn(2, 6, 4, **F64)
-    assert_close(layer(u), reference.batch_mean_routing(u, layer.weight, **options))
+    options |= {"detach_votes": True, "squash_eps": 0.1, "squash_output": False}
+    layer = randomised(nn.BatchMeanCapsules(6, 4, 3, 5, bias=True, **options, **F64))
+    u = torch.randn(2, 6, 4, **F64, requires_grad=True)
+    want = reference.batch_mean_routing(u, layer.weight, bias=layer.bias, **options)
+    assert_same_value_and_gradient(layer(u), want, u)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
