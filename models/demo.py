@@ -29,12 +29,8 @@ _NETWORK = {"channels": 16, "primary_types": 32, "kernel": 3, "stride": 2, "iter
 
 def step_time(task: Task, images: Images, steps: int = 3) -> float:
     """The median seconds of a whole training step, after one to warm up."""
-    stepper, times = Stepper(task, images), []
-    for step in range(steps + 1):
-        start = time.perf_counter()
-        stepper(step)  # it reads the loss back, which waits for a GPU
-        times.append(time.perf_counter() - start)
-    return median(times[1:])
+    stepper = Stepper(task, images)
+    return median([stepper.timed(step) for step in range(steps + 1)][1:])
 
 
 def run_demo(epochs: int, world: World) -> None:

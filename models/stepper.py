@@ -1,6 +1,7 @@
 """One training step, and the state that steps change."""
 
 import math
+import time
 from collections import defaultdict
 
 import numpy as np
@@ -75,6 +76,14 @@ class Stepper:
             figures.update(zip(means, found, strict=False))
         self.task.update_average(step)
         return figures
+
+    def timed(self, step: int) -> float:
+        """Take a step, and return how many seconds it took."""
+        start = time.perf_counter()
+        self(step)
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize(self.world.device)
+        return time.perf_counter() - start
 
     def indices(self, step: int) -> Tensor:
         """A step's samples. An epoch's last batch is filled up from its first."""

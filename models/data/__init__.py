@@ -9,7 +9,7 @@ from capsule_models.errors import ModelsError
 
 __all__ = ["PIPELINES", "Dataset", "Images", "Pipeline", "load"]
 
-_STEREO = Pipeline(48, 32, shift=8, brightness=63 / 255, contrast=0.8, standardize=True)
+_STEREO = Pipeline(48, 32, shift=4, brightness=63 / 255, contrast=0.8, standardize=True)
 PIPELINES = {
     "digits": Pipeline(28, 28, shift=1),
     "mnist": Pipeline(28, 28, shift=2),
