@@ -1,5 +1,6 @@
 """Which dtype a call computes in, and which it returns."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -32,3 +33,26 @@ def saturate_float16(gradient: Tensor) -> Tensor:
     """
     limit = torch.finfo(torch.float16).max
     return torch.where(gradient.isfinite(), gradient.clamp(-limit, limit), gradient)
+
+
+def widen(dtype: torch.dtype, *tensors: Tensor | None) -> list:
+    """Casts to the working dtype of a call that returns `dtype`; float16 gradients saturate."""
+    wide = cast(working_dtype(dtype), *tensors)
+    for x, y in zip(tensors, wide, strict=True):
+        if x is not None and x.dtype == torch.float16:
+            _hook(y, saturate_float16)
+    return wide
+
+
+def narrow(dtype: torch.dtype, *tensors: Tensor) -> list:
+    """Casts results back. A second derivative passes through this cast too, and saturates."""
+    if dtype == torch.float16:
+        for x in tensors:
+            _hook(x, lambda gradient: _hook(gradient.clone(), saturate_float16))
+    return cast(dtype, *tensors)
+
+
+def _hook(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    if x.requires_grad and not torch.compiler.is_compiling():
+        x.register_hook(lambda gradient: None if gradient is None else change(gradient))
+    return x

@@ -13,14 +13,12 @@
 #define CAPSULE_UNROLL _Pragma("unroll")
 // A GPU keeps an array in registers only if every index is a constant.
 #define CAPSULE_UNROLL_ON_GPU _Pragma("unroll")
-#define CAPSULE_UNROLL_DEPTH _Pragma("unroll")
 #define CAPSULE_KERNEL CAPSULE_FN
 #else
 #define CAPSULE_FN inline __attribute__((always_inline))
 #define CAPSULE_HOST_FN CAPSULE_FN
 #define CAPSULE_UNROLL _Pragma("GCC unroll 16")
 #define CAPSULE_UNROLL_ON_GPU
-#define CAPSULE_UNROLL_DEPTH _Pragma("GCC unroll 4")
 // A loop nest that gets the registers to itself, with everything that it calls inlined.
 #define CAPSULE_KERNEL __attribute__((noinline, flatten))
 #endif

@@ -1,6 +1,5 @@
 """Batch-mean routing. Its couplings are shared by the batch, so it needs only matrix products."""
 
-import torch
 from torch import Tensor
 
 from .. import _checks
@@ -55,6 +54,6 @@ def batch_mean_routing(
             else:
                 v = squash(s, -1 if squash_over == "vector" else -2, eps=squash_eps)
             if not last:
-                moments = (rows.mT @ v.reshape(N, J * D)).view(I, K, J, D)
-                b = b + (moments * matrices).sum((1, 3)) / torch.sym_max(N, 1)
+                moments = (rows.mT @ (v / N).reshape(N, J * D)).view(I, K, J, D)
+                b = b + (moments * matrices).sum((1, 3))
     return v.to(dtype)

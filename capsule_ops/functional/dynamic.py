@@ -90,7 +90,8 @@ def dynamic_routing(
             output, couplings = algebra.route_in_child_space(*tensors, pairs, settings)
     else:
         if weight is not None:  # copied here, if at all, so that backward need not copy it again
-            weight = _broadcast(weight, (weight.shape[0], pairs[-1], *weight.shape[2:]))
+            if weight.shape[1] != pairs[-1]:
+                weight = weight.expand(-1, pairs[-1], -1, -1)
             weight = weight.contiguous()
         inputs = u, weight, _broadcast(activation, pairs[:-1]), _broadcast(logits, pairs), bias
         output, couplings, _ = route(*inputs, None, *settings.pack())
@@ -102,4 +103,4 @@ def dynamic_routing(
 
 
 def _broadcast(x: Any, sizes: tuple[int, ...]) -> Any:
-    return x if x is None or x.shape == sizes else x.expand(sizes)
+    return None if x is None else x.expand(sizes)

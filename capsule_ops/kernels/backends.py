@@ -96,10 +96,10 @@ def _routes_on_gpu(index: int) -> bool:
 
 @torch.compiler.assume_constant_result
 def _gpu_has_kernels(index: int, routing: bool) -> bool:
-    return torch.version.hip is None and (_routes_on_gpu(index) if routing else _HAS_TRITON)
+    return torch.version.hip is None and (_routes_on_gpu(index) if routing else HAS_TRITON)
 
 
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def fused(x: Tensor, *, routing: bool = False) -> bool:

@@ -107,7 +107,11 @@ class Passes(Layout):
         self.call.view("output", output, self.row_axes)
         if self.settings.return_couplings:
             self.call.view("couplings", couplings, self.row_axes, tangent)
+        if self.rows.numel() % ROW_PADDING and not self.dual:
+            saved.zero_()  # the kernels may leave padding unwritten, and it is an op's output
         self._run(saved, backward=False)
+        if self.dual and self._saturates(self.inputs.children):
+            output = saturate_float16(output)
         return output, couplings if tangent is None else tangent, saved
 
     def backward(
@@ -145,10 +149,12 @@ class Passes(Layout):
         if name == "parameters":
             gradient = gradient.view(-1, *x.shape).sum(0)
         # Elsewhere an overflow stays infinite, for a loss scaler to see.
-        unbounded = self.settings.rule == EM and (self.dual or name == "activation")
-        if unbounded and x.dtype == torch.float16:
+        if (self.dual or name == "activation") and self._saturates(x):
             gradient = saturate_float16(gradient)
         return gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)
+
+    def _saturates(self, x: Tensor) -> bool:
+        return self.settings.rule == EM and x.dtype == torch.float16
 
     def _run(self, saved: Tensor, backward: bool) -> None:
         if 0 in self.rows:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _checks
 from .._checks import Pair, Temperature
-from .._precision import cast, no_autocast, saturate_float16, working_dtype
+from .._precision import narrow, no_autocast, widen
 from .._tracing import fx_leaf
 from .primitives import softmax, votes
 
@@ -34,7 +34,7 @@ def em_routing(
     options = variance_floor, eps, momentum, initial_coupling
     schedule = _checks.em_options(iterations, inverse_temperature, *options)
     dtype = _checks.em_routing(pose, activation, weight, beta_a, beta_u, coordinates)
-    pose, activation, weight, beta_a, beta_u, coordinates = _widen(
+    pose, activation, weight, beta_a, beta_u, coordinates = widen(
         dtype, pose, activation, weight, beta_a, beta_u, coordinates
     )
     with no_autocast(pose):
@@ -42,7 +42,7 @@ def em_routing(
         if coordinates is not None:
             V = V + coordinates[:, None]
         results = _route(V, activation, beta_a, beta_u, _among_parents, schedule, *options)
-    return tuple(cast(dtype, *results[: 3 if return_couplings else 2]))
+    return tuple(narrow(dtype, *results[: 3 if return_couplings else 2]))
 
 
 @fx_leaf
@@ -69,7 +69,7 @@ def em_routing_conv2d(
     dtype, (sy, sx), (py, px) = _checks.em_routing_conv2d(
         pose, activation, weight, beta_a, beta_u, stride, padding, compete
     )
-    pose, activation, weight, beta_a, beta_u = _widen(
+    pose, activation, weight, beta_a, beta_u = widen(
         dtype, pose, activation, weight, beta_a, beta_u
     )
     pose = F.pad(pose, (0, 0, 0, 0, 0, 0, px, px, py, py))
@@ -92,7 +92,7 @@ def em_routing_conv2d(
         V = votes(pose.flatten(1, 3)[:, child], weight.flatten(0, 2))
         share = among_windows if compete == "all" else _among_parents
         a = activation.flatten(1)[:, child]
-        mean, a, R = cast(dtype, *_route(V, a, beta_a, beta_u, share, schedule, *options))
+        mean, a, R = narrow(dtype, *_route(V, a, beta_a, beta_u, share, schedule, *options))
     return (mean, a, R.unflatten(3, (kh, kw, types))) if return_couplings else (mean, a)
 
 
@@ -129,12 +129,3 @@ def _route(
 
 def _among_parents(scores: Tensor) -> Tensor:
     return softmax(scores, -1)
-
-
-def _widen(dtype: torch.dtype, *tensors: Tensor | None) -> list:
-    wide = cast(working_dtype(dtype), *tensors)
-    for x, y in zip(tensors, wide, strict=True):
-        narrow = x is not None and x.dtype == torch.float16
-        if narrow and y.requires_grad and not torch.compiler.is_compiling():
-            y.register_hook(saturate_float16)
-    return wide

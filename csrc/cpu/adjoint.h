@@ -80,11 +80,9 @@ struct AdjointWorker {
           for (int r = 0; r < P; ++r) {
             const N* child = children + (Index(g * C::B + b) * P + r) * K + k0;
             const Tile* d_vote = d_votes + Index(g * P + r) * D + d0;
-            CAPSULE_UNROLL
-            for (int e = 0; e < MB * NB; ++e) {
-              sums[e] =
-                  fma(child[least(e / NB, last_k)], d_vote[least(e % NB, last_d)][b], sums[e]);
-            }
+            add_outer_product<MB, NB>(
+                sums, [&](int k) { return child[least(k, last_k)]; },
+                [&](int d) { return d_vote[least(d, last_d)][b]; });
           }
         }
         Scalar totals[kBlocks * L];

@@ -15,24 +15,58 @@ CAPSULE_KERNEL typename C::Tile vote_adjoint(const Pairs<C>& pairs, int j, auto 
   const Problem& p = job.p;
   const Index g = pairs.rows.group;
   const int last = p.iterations - 1;
+  const auto rule = job.rule();
+  const auto vote = pairs.reader(votes, true);
   Tile d_activation = 0, d_logits = 0;
-  CAPSULE_EACH (h, job.H()) d_votes[h] = 0;
-  for (int t = job.last_sum_only() ? last : 0; t <= last; ++t) {
-    const bool to_votes = t > 0 && !p.detach_votes;
+
+  struct Pair {
+    Tile w, d_score;
+  };
+  auto pair = [&](int t) {
     const bool to_logits = p.grad_logits.data && (t == 0 || p.accumulate);
-    Tile c = pairs.coupling(t, j, votes, pairs.norm(t, j));
-    if (t == last || !p.detach_votes) {
-      job.rule().add_adjoint(d_votes, job.kept(t, g, j), job.slopes(t, g, j), c * pairs.activation,
-                             pairs.reader(votes, true));
+    const bool scored = to_logits || (t > 0 && !p.detach_votes);
+    Tile c = pairs.coupling(t, j, votes, pairs.norm(t, j)), d_score = 0;
+    if (scored || p.grad_activation.data) {
+      Tile d_weight = pairs.d_weight(t, j, votes);
+      d_activation = fma(c, d_weight, d_activation);
+      if (scored) {
+        d_score = c * (pairs.d_coupling(t, j, d_weight) - pairs.of_softmax(job.means, t, j, 0));
+      }
+      if (to_logits) d_logits = d_logits + d_score;
     }
-    if (!to_votes && !to_logits && !p.grad_activation.data) continue;
-    Tile d_weight = pairs.d_weight(t, j, votes);
-    d_activation = fma(c, d_weight, d_activation);
-    if (!to_votes && !to_logits) continue;
-    Tile d_score = c * (pairs.d_coupling(t, j, d_weight) - pairs.of_softmax(job.means, t, j, 0));
-    if (to_logits) d_logits = d_logits + d_score;
-    if (to_votes) {
-      job.rule().score_adjoint(d_votes, job.kept(t - 1, g, j), d_score, pairs.reader(votes, true));
+    return Pair{c * pairs.activation, d_score};
+  };
+  // A vote reaches the result through each iteration's sum and score. Each way is a term that
+  // adds its part to an entry of the gradient.
+  auto by_sum = [&](int t, const Pair& of) {
+    return rule.add_adjoint(job.kept(t, g, j), job.slopes(t, g, j), of.w);
+  };
+  auto by_score = [&](int t, const Pair& of) {
+    return rule.score_adjoint(job.kept(t - 1, g, j), of.d_score, vote);
+  };
+  auto apply = [&](bool fresh, const auto&... term) {
+    CAPSULE_EACH (h, job.H()) {
+      Tile v = vote(h), d = fresh ? Tile(0) : d_votes[h];
+      ((d = term(h, v, d)), ...);
+      d_votes[h] = d;
+    }
+  };
+
+  // The first three iterations share one trip through the entries, since stores are the limit.
+  const int together = last >= 2 && !p.detach_votes ? 3 : 0;
+  Pair first{0, 0}, second{0, 0};
+  for (int t = job.last_sum_only() ? last : 0; t <= last; ++t) {
+    const Pair now = pair(t);
+    if (t < together) {
+      if (t == 0) first = now;
+      if (t == 1) second = now;
+      if (t < 2) continue;
+      apply(true, by_sum(0, first), by_score(1, second), by_sum(1, second), by_score(2, now),
+            by_sum(2, now));
+    } else if (t == (p.detach_votes ? last : 0)) {
+      apply(true, by_sum(t, now));
+    } else if (!p.detach_votes) {
+      apply(false, by_score(t, now), by_sum(t, now));
     }
   }
   if (p.grad_logits.data) pairs.store_d_logits(j, d_logits);

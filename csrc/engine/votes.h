@@ -2,54 +2,9 @@
 #pragma once
 
 #include "engine/job.h"
+#include "engine/product.h"
 
 namespace capsule::CAPSULE_TARGET {
-
-// out(m, n, the sum over k of a(m, k) * b(k, n)), in blocks of MB x NB registers.
-template <class N, int MB, int NB>
-CAPSULE_FN void blocked_product(int rows, int columns, int depth, auto a, auto b, auto out) {
-  CAPSULE_UNROLL_ON_GPU
-  for (int m0 = 0; m0 < rows; m0 += MB) {
-    CAPSULE_UNROLL_ON_GPU
-    for (int n0 = 0; n0 < columns; n0 += NB) {
-      N sums[MB * NB];
-      CAPSULE_UNROLL
-      for (int e = 0; e < MB * NB; ++e) sums[e] = 0;
-      // A block that hangs over an edge repeats the last row or column, and drops the copies.
-      int last_m = rows % MB ? rows - 1 - m0 : MB, last_n = columns % NB ? columns - 1 - n0 : NB;
-      auto accumulate = [&](auto row, auto column) {
-        CAPSULE_UNROLL_DEPTH
-        for (int k = 0; k < depth; ++k) {
-          CAPSULE_UNROLL
-          for (int e = 0; e < MB * NB; ++e) {
-            sums[e] = fma(a(m0 + row(e / NB), k), b(k, n0 + column(e % NB)), sums[e]);
-          }
-        }
-      };
-      auto row = [&](int m) { return least(m, last_m); };
-      if (last_n >= NB - 1) {
-        accumulate(row, [](int n) { return n; });
-      } else {
-        accumulate(row, [&](int n) { return least(n, last_n); });
-      }
-      CAPSULE_UNROLL
-      for (int e = 0; e < MB * NB; ++e) {
-        if (e / NB <= last_m && e % NB <= last_n) out(m0 + e / NB, n0 + e % NB, sums[e]);
-      }
-    }
-  }
-}
-
-// Eight independent sums hide the latency of a multiply-add, and fit AVX2's 16 registers.
-template <class C>
-CAPSULE_FN void product(int rows, int columns, int depth, auto a, auto b, auto out) {
-  constexpr int kSums = C::kDual ? 4 : 8;
-  if (rows == 1) {
-    blocked_product<typename C::N, 1, kSums>(1, columns, depth, a, b, out);
-  } else {
-    blocked_product<typename C::N, 2, kSums / 2>(rows, columns, depth, a, b, out);
-  }
-}
 
 // `children` is the tile's [B, P*K], which the sweep has copied out of the caller's tensor.
 template <class C, class Children>

@@ -61,4 +61,16 @@ struct Tile {
   }
 };
 
+// Chains step(h, total) over the entries of a vote. Two chains halve the wait for each other's
+// multiply-adds.
+template <class T>
+CAPSULE_FN T over_entries(int count, T start, auto step) {
+  T even = start, odd = 0;
+  CAPSULE_EACH (pair, count / 2) {
+    even = step(2 * pair, even);
+    odd = step(2 * pair + 1, odd);
+  }
+  return (count % 2 ? step(count - 1, even) : even) + odd;
+}
+
 }  // namespace capsule::CAPSULE_TARGET

@@ -30,8 +30,7 @@ struct Dynamic::Rule {
 
   CAPSULE_FN Tile score(auto before, auto vote) const {
     auto query = before + H;
-    Tile agreement = 0;
-    CAPSULE_EACH (h, H) agreement = fma(vote(h), query[h], agreement);
+    Tile agreement = dot_with(query, vote);
     return p.cosine ? agreement * normalising<Tile>(H, vote).gain : agreement;
   }
 
@@ -68,10 +67,7 @@ struct Dynamic::Rule {
   }
 
   CAPSULE_FN Tile weight_adjoint(auto /*kept*/, auto slopes, auto vote) const {
-    auto d_sum = slopes + H;
-    Tile dw = 0;
-    CAPSULE_EACH (h, H) dw = fma(vote(h), d_sum[h], dw);
-    return dw;
+    return dot_with(slopes + H, vote);
   }
 
   // The sum of w * weight_adjoint over all children, which a linear rule knows with no sweep.
@@ -85,21 +81,25 @@ struct Dynamic::Rule {
     add(pulls, p.cosine ? d_score * normalising<Tile>(H, vote).gain : d_score, vote);
   }
 
-  CAPSULE_FN void add_adjoint(auto d_vote, auto /*kept*/, auto slopes, Tile w,
-                              auto /*vote*/) const {
-    auto d_sum = slopes + H;
-    CAPSULE_EACH (h, H) d_vote[h] = fma(w, d_sum[h], d_vote[h]);
+  CAPSULE_FN auto add_adjoint(auto /*kept*/, auto slopes, Tile w) const {
+    return [w, d_sum = slopes + H](int h, Tile, Tile d_vote) { return fma(w, d_sum[h], d_vote); };
   }
 
-  CAPSULE_FN void score_adjoint(auto d_vote, auto before, Tile d_score, auto vote) const {
+  CAPSULE_FN auto score_adjoint(auto before, Tile d_score, auto vote) const {
     auto query = before + H;
+    Tile stretch = 0;  // a cosine's gradient has a part along the vote
     if (p.cosine) {
-      normalising<Tile>(H, vote).adjoint(
-          H, vote, [&](int h) { return d_score * query[h]; },
-          [&](int h, Tile d) { d_vote[h] = d_vote[h] + d; });
-    } else {
-      CAPSULE_EACH (h, H) d_vote[h] = fma(d_score, query[h], d_vote[h]);
+      Scaling<Tile> unit = normalising<Tile>(H, vote);
+      stretch = d_score * unit.slope * dot_with(query, vote);
+      d_score = d_score * unit.gain;
     }
+    return [=, cosine = p.cosine](int h, Tile v, Tile d_vote) {
+      return fma(d_score, query[h], cosine ? fma(stretch, v, d_vote) : d_vote);
+    };
+  }
+
+  CAPSULE_FN Tile dot_with(auto x, auto vote) const {
+    return over_entries(H, Tile(0), [&](int h, Tile sum) { return fma(vote(h), x[h], sum); });
   }
 
   // What turns a sum into the output, or into the vector that the votes are to agree with.

@@ -10,7 +10,7 @@ namespace capsule::CAPSULE_TARGET {
 struct Em {
   static constexpr Fields kParameters{1, 1};  // beta_u, beta_a
   static constexpr Fields kOutputs{1, 1};     // mean, activation
-  static constexpr Fields kSums{3, 1};
+  static constexpr Fields kSums{3, 2};
   static constexpr Fields kKept{4, 4};
   static constexpr Fields kPulls{2, 1};  // sums of d score * (vote - mean)^n, for n = 1, 2 and 0
   static constexpr Fields kSlopes{4, 2};
@@ -26,15 +26,16 @@ struct Em::Rule {
   const Problem& p;
   const int H;
 
-  // The sums of w * (vote - centre)^n, for n = 1, 2 and 0. The centre follows the weighted mean,
-  // so that nothing cancels, but it is only a constant: any centre gives the same moments.
+  // The sums of w * (vote - centre)^n, for n = 1, 2 and 0. Any centre gives the same moments, so it
+  // is a constant. Nothing cancels as long as it is the weighted mean of a fair part of the mass:
+  // it moves there whenever the mass passes `limit`.
   template <class S>
   struct Sums {
-    S centre, first, second, mass;
+    S centre, first, second, mass, limit;
   };
   template <class S>
   CAPSULE_FN Sums<S> as_sums(S s) const {
-    return {s, s + H, s + 2 * H, s + 3 * H};
+    return {s, s + H, s + 2 * H, s + 3 * H, s + 3 * H + 1};
   }
 
   // `drift` and `scatter` are the sums of w * (vote - mean)^n / (mass + eps), for n = 1 and 2.
@@ -71,19 +72,17 @@ struct Em::Rule {
 
   CAPSULE_FN void add(auto sums, Tile w, auto vote) const {
     auto s = as_sums(sums);
-    N mass = s.mass[0], grown = sum(w, mass), inverse = inverse_or_zero(grown);
-    N old_share = mass * inverse;
-    Tile share = w * inverse;
-    CAPSULE_EACH (h, H) {
-      Tile v = vote(h);
-      N centre = held(dot(share, v, old_share * s.centre[h]));
-      N first = s.first[h], second = s.second[h];
-      recentre(first, second, mass, s.centre[h] - centre);
-      Tile delta = v - centre, weighted = w * delta;
-      s.centre[h] = centre;
-      s.first[h] = sum(weighted, first);
-      s.second[h] = dot(weighted, delta, second);
+    N mass = s.mass[0], limit = s.limit[0], grown = sum(w, mass);
+    if (any_less(limit, grown)) {
+      N inverse = inverse_or_zero(grown);
+      CAPSULE_EACH (h, H) {
+        N old = s.centre[h], total = dot(w, vote(h), fma(mass, old, s.first[h]));
+        s.centre[h] = if_less(limit, grown, held(total * inverse), old);
+        recentre(s.first[h], s.second[h], mass, old - s.centre[h]);
+      }
+      s.limit[0] = if_less(limit, grown, held(grown * 8), limit);  // so 3 bits at most are lost
     }
+    add_moments(s.first, s.second, s.centre, w, vote);
     s.mass[0] = grown;
   }
 
@@ -170,28 +169,27 @@ struct Em::Rule {
   }
 
   CAPSULE_FN void pull(auto pulls, auto before, Tile d_score, auto vote) const {
-    auto mean = as_kept(before).mean;
-    CAPSULE_EACH (h, H) {
-      Tile delta = vote(h) - mean[h], weighted = d_score * delta;
-      pulls[h] = sum(weighted, pulls[h]);
-      pulls[H + h] = dot(weighted, delta, pulls[H + h]);
-    }
+    add_moments(pulls, pulls + H, as_kept(before).mean, d_score, vote);
     pulls[2 * H] = sum(d_score, pulls[2 * H]);
   }
 
-  CAPSULE_FN void add_adjoint(auto d_vote, auto kept, auto slopes, Tile w, auto vote) const {
-    auto mean = as_kept(kept).mean;
-    auto slope = as_slopes(slopes);
-    CAPSULE_EACH (h, H) {
-      Tile gradient = fma(vote(h) - mean[h], slope.square[h] + slope.square[h], slope.linear[h]);
-      d_vote[h] = fma(w, gradient, d_vote[h]);
-    }
+  CAPSULE_FN auto add_adjoint(auto kept, auto slopes, Tile w) const {
+    return [w, mean = as_kept(kept).mean, slope = as_slopes(slopes)](int h, Tile v, Tile d_vote) {
+      return fma(w, fma(v - mean[h], slope.square[h] + slope.square[h], slope.linear[h]), d_vote);
+    };
   }
 
-  CAPSULE_FN void score_adjoint(auto d_vote, auto before, Tile d_score, auto vote) const {
-    auto parent = as_kept(before);
+  CAPSULE_FN auto score_adjoint(auto before, Tile d_score, auto /*vote*/) const {
+    return [repel = -d_score, parent = as_kept(before)](int h, Tile v, Tile d_vote) {
+      return fma(repel, (v - parent.mean[h]) * parent.precision[h], d_vote);
+    };
+  }
+
+  CAPSULE_FN void add_moments(auto first, auto second, auto centre, Tile w, auto vote) const {
     CAPSULE_EACH (h, H) {
-      d_vote[h] = fma(d_score, (parent.mean[h] - vote(h)) * parent.precision[h], d_vote[h]);
+      Tile delta = vote(h) - centre[h], weighted = w * delta;
+      first[h] = sum(weighted, first[h]);
+      second[h] = dot(weighted, delta, second[h]);
     }
   }
 
