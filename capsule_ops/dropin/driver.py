@@ -1,5 +1,6 @@
 """Decides which modules to examine, and swaps those that a plan is proven for."""
 
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -13,9 +14,13 @@ from .probe import Probe
 from .proof import Mismatch, made_steps, prove
 from .record import Call, record
 from .report import NO_ROUTING, NOT_CALLED, Replacement, Report
-from .swap import Route, Swap, install, swap_of
+from .swap import Route, Swap, install, swap_of, unswap
 
-FAMILIES = em_packed.propose, em_planes.propose, dynamic_search.propose
+FAMILIES: list[Callable[[Probe], Iterator[Any]]] = [
+    em_packed.propose,
+    em_planes.propose,
+    dynamic_search.propose,
+]
 MOST_PROOFS = 12
 
 
@@ -38,29 +43,43 @@ def accelerate(model: nn.Module, /, *example_inputs: Any, **example_kwargs: Any)
     reasons: dict[str, str] = {}
     with sandbox(), torch.no_grad():
         calls = record(model, list(layers), example_inputs, example_kwargs)
-        for name, layer in reversed(layers.items()):  # submodules before their parents
-            within = [other for other in swaps if other.startswith(f"{name}." if name else "")]
-            # A submodule that is handed votes leaves more to gain: its parent makes them.
-            if within and (len(within) > 1 or not _takes_votes(swaps[within[0]])):
+        for name in _order(layers):
+            within = [swap for other, swap in swaps.items() if _inside(other, name)]
+            # Around a swapped layer, only a module that makes its votes has more to gain.
+            if any(_inside(name, other) for other in swaps) or not all(map(_takes_votes, within)):
                 continue
             try:
-                swaps[name] = _examine(layer, calls.get(name))
+                swaps[name] = _examine(layers[name], calls.get(name))
+            except Refusal as refusal:
+                reasons[name] = str(refusal)
             except Exception as error:  # a layer that cannot be probed must not stop the others
-                if not within:
-                    refused = isinstance(error, Refusal)
-                    reasons[name] = str(error) if refused else f"could not be probed: {error!r}"
-            else:
-                for other in [*within, *(f"{name}.{n}".lstrip(".") for n in swaps[name].inner)]:
-                    swaps.pop(other, None)
-                    reasons.pop(other, None)
+                reasons[name] = f"could not be probed: {error!r}"
 
-    report = Report(skipped={name: reasons[name] for name in layers if name in reasons})
+    report = Report()
     for name, layer in layers.items():
+        if any(_inside(name, other) for other in swaps):
+            continue
         if name in swaps:
             install(layer, swaps[name])
             report.replaced[name] = Replacement.of(swaps[name].routes)
             report._layers.append(layer)
+        elif not any(_inside(other, name) for other in swaps):
+            unswap(layer)  # an earlier swap whose proof no longer holds
+            report.skipped[name] = reasons[name]
     return report
+
+
+def _order(layers: dict[str, nn.Module]) -> list[str]:
+    """Modules with parameters of their own, outermost first; then the rest, innermost first.
+
+    So a layer comes before the submodule that it hands its votes to, and before its wrappers.
+    """
+    owners = [name for name, layer in layers.items() if list(layer.parameters(recurse=False))]
+    return owners + [name for name in reversed(layers) if name not in owners]
+
+
+def _inside(name: str, outer: str) -> bool:
+    return name != outer and name.startswith(f"{outer}." if outer else "")
 
 
 def _is_builtin(module: nn.Module) -> bool:
@@ -90,7 +109,8 @@ def _examine(layer: nn.Module, calls: list[Call] | None) -> Swap:
         return earlier
     stored = [name for route in routes for name in route.returned[2][1][1]]
     inner = tuple(name for name, _ in layer.named_modules() if name)
-    swap = Swap(tuple(routes), facts.collect(replica(layer), stored), inner)
+    lasting = tuple(f for f in facts.collect(replica(layer), stored) if f.measure != "identity")
+    swap = Swap(tuple(routes), lasting, inner)
     if hooked := swap.hooked(layer):
         raise Refusal(f"its submodule {hooked} has hooks, which a fused call would bypass")
     if broken := swap.broken_fact(layer):

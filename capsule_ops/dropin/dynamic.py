@@ -41,15 +41,17 @@ class LastSquash:
 
     axis: int | None  # of the norm; None squashes each number alone
     offset: float
-    on_square: float
-    in_root: float
-    on_norm: float
-    on_divisor: float
+    on_square: float = 0.0
+    in_root: float = 0.0
+    on_norm: float = 0.0  # where it divides
+    on_divisor: float = 0.0
+    on_every_norm: float = 0.0
 
     def apply(self, s: Tensor) -> Tensor:
         s = s if s.dtype == torch.float64 else s.float()
         alone = self.axis is None
         norm = s.abs() if alone else torch.linalg.vector_norm(s, dim=self.axis, keepdim=True)
+        norm = norm + self.on_every_norm
         q = norm * norm + self.on_square
         if self.on_square or self.in_root:
             norm = (q + self.in_root).sqrt()
@@ -59,7 +61,7 @@ class LastSquash:
 
 @dataclass(frozen=True)
 class DynamicPlan:
-    sizes: dict[str, int]  # g (positions routed apart), i, j, k, d, and t (distinct matrices)
+    sizes: dict[str, int]  # g (positions routed apart), i, j, k, d; t by w distinct matrices
     u: Operand  # children [N, (G,) I, K], or without a weight the votes [N, (G,) I, J, D]
     weight: Operand | None
     scaled: dict[Key, float]  # the tensors that set the votes' size, and what brings it to 1
@@ -111,17 +113,20 @@ class DynamicPlan:
             x, (keyword, test) = operand.read(tensors, rows), ROLES[role]
             if test:
                 x = x != 0 if test == " != 0" else x == 0
-            if keyword:
+            if role == "bias":
+                options[role] = x.expand(self.sizes["j"], self.sizes["d"])
+            elif keyword:
                 options[keyword] = x.to(u.dtype) if keyword == "activation" else x
             elif role == "input scale":
                 u = u * x.to(u.dtype)[(..., *[None] * (u.dim() - x.dim()))]
             elif weight is not None:  # a bias on the votes is one more row of the matrix
-                u, weight = F.pad(u, (0, 1), value=1.0), torch.cat([weight, x], 2)
+                u = F.pad(u, (0, 1), value=1.0)
+                weight = torch.cat([weight, x.expand_as(weight[:, :, :1])], 2)
         if self.last_squash is not None:
             options["squash_output"] = False
 
         results = {}
-        if self.batch_mean:
+        if self.batch_mean and weight is not None:
             v = functional.batch_mean_routing(u, weight, **options)
         elif wanted is None or "couplings" in wanted:
             v, c = functional.dynamic_routing(u, weight, return_couplings=True, **options)
@@ -160,7 +165,7 @@ class DynamicPlan:
             yield "its last squash has epsilons that the direct call lacks; the swap keeps them"
 
     def call(self) -> str:
-        u = self.u.code()
+        u, size = self.u.code(), self.sizes
         if self.window is not None:
             u = self.u.view.code(f"F.unfold({spell(self.u.keys[0])}, {str(self.window)[1:]}")
         if self.squash_input:
@@ -170,12 +175,15 @@ class DynamicPlan:
         for role, operand in self.extras.items():
             keyword, test = ROLES[role]
             code = operand.code() + test
+            if role == "bias":
+                code += f".expand({size['j']}, {size['d']})"
             if keyword:
                 cast = keyword == "activation"
                 keywords.append(f"{keyword}=({code}).float()" if cast else f"{keyword}={code}")
             elif role == "input scale":
                 u = f"{u} * {code}[..., None{'' if self.weight else ', None'}]"
             else:
+                code += f".expand({size['t']}, {size['w']}, 1, {size['d']})"
                 u, weight = f"F.pad({u}, (0, 1), value=1)", f"torch.cat([{weight}, {code}], 2)"
         function = "batch_mean_routing" if self.batch_mean else "dynamic_routing"
         return spell_call(function, [u, weight, *keywords], self.options)

@@ -30,7 +30,7 @@ class Candidate:
     leaf: int  # the output that shows the parents
     result: str  # "capsules" or "lengths"
     view: View  # from that output to the plan's layout
-    rank: tuple[bool, float]
+    rank: tuple[bool, float, int]  # plausible, well matched, simply written
 
 
 @dataclass
@@ -54,7 +54,7 @@ def groups(probe: Probe) -> list[tuple[Key, ...]]:
 
 def candidates(probe: Probe) -> list[Candidate]:
     """The layouts that fit, best first."""
-    sources = [_Source(key) for key in (probe.main, *probe.made)]
+    sources = [_Source(probe.main), *map(_Source, probe.made)]
     if not probe.trace.objection():
         windows = {repr(s.arguments): s.arguments for s in probe.trace.steps if s.name == "im2col"}
         for weight, window in product(groups(probe)[:3], [None, *windows.values()]):
@@ -87,16 +87,21 @@ def _fitting(probe: Probe, source: _Source, fill: int) -> Iterator[Candidate]:
         if not (leaf.is_floating_point() and leaf.isfinite().all() and leaf.any()):
             continue
         result = "capsules" if leaf.min() < 0 else "lengths"
-        for sizes in _sizes(probe, source, sample, x, leaf, result):
-            factor = sizes["k"] ** -0.5 if source.weight else 1.0
-            if isinstance(source.key, Made):
-                factor = TINY / x.std().item()
+        every = list(_sizes(probe, source, sample, x, leaf, result))
+        likely = [sizes for sizes in every if _plausible(probe, sizes)]
+        for sizes in likely or every:
+            factor = sizes["k"] ** -0.5 if source.weight else TINY / x.std().item()
+            readings = _readings(leaf, result, sizes)
             for u, weight, sums in _sums(source, sample, x, axis, sizes):
-                score, view = _best_reading(sums, leaf, result, sizes)
+                lengths = torch.linalg.vector_norm(sums, dim=-1, keepdim=True)
+                squashed = _some(sums * lengths if result == "capsules" else lengths**2)
+                scored = ((_score(y, squashed, result), view) for view, y in readings)
+                score, view = max(scored, key=lambda pair: pair[0], default=(0.0, View()))
                 if score >= LEAST_SCORE:
                     factors = dict.fromkeys(scaled, factor)
                     plan = DynamicPlan(sizes, u, weight, factors, source.window)
-                    yield Candidate(plan, place, result, view, (_plausible(probe, sizes), score))
+                    rank = bool(likely), round(score, 3), -len(u.code())
+                    yield Candidate(plan, place, result, view, rank)
 
 
 def _sizes(
@@ -128,7 +133,7 @@ def _sums(
         for u in inputs:
             yield u, None, u.view.apply(x, rows).sum(-3)
         return
-    shape = sample[source.weight[0]].shape
+    shape = tuple(sample[source.weight[0]].shape)
     shape = (len(source.weight), *shape) if len(source.weight) > 1 else shape
     for order in orders("twkd", sizes):
         if aligned(shape, order, sizes, divisible="t"):
@@ -164,31 +169,32 @@ def leading(sizes: dict[str, int]) -> str:
     return "n g" if sizes["g"] > 1 else "n"
 
 
-def _best_reading(
-    sums: Tensor, leaf: Tensor, result: str, sizes: dict[str, int]
-) -> tuple[float, View]:
-    """How closely the output follows the sums, in the order of its axes that suits them best."""
-    lengths = torch.linalg.vector_norm(sums, dim=-1, keepdim=True)
-    own = "j d" if result == "capsules" else "j"
-    squashed = sums * lengths if result == "capsules" else lengths[..., 0] ** 2
-    best = 0.0, View()
-    before = {1} | {math.prod(leaf.shape[:axis]) for axis in range(leaf.dim())}
-    for order in (o for b in before for o in orders("ng" + own.replace(" ", ""), sizes, b)):
-        view = arrange(leaf.shape, order, sizes, f"{leading(sizes)} {own}")
-        y = view.apply(leaf, sizes["n"])
-        if result == "capsules" and (y * sums > 0).sum() < LEAST_SCORE * y.numel():
-            continue
-        score = torch.corrcoef(torch.stack([y.flatten(), squashed.flatten()]))[0, 1].item()
-        if result == "capsules":  # every squash keeps the signs
-            score = 0.8 * (y * sums > 0).sum().item() / y.numel() + 0.2 * score
-        if score > best[0]:
-            best = score, view
-    return best
+def _readings(leaf: Tensor, result: str, sizes: dict[str, int]) -> list[tuple[View, Tensor]]:
+    """The output in the plan's layout, for each order that its axes may have."""
+    target = leading(sizes) + (" j d" if result == "capsules" else " j")
+    ahead = sorted({math.prod(leaf.shape[:axis]) for axis in range(leaf.dim() + 1)})
+    found = (order for size in ahead for order in orders(target.replace(" ", ""), sizes, size))
+    views = [arrange(leaf.shape, order, sizes, target) for order in found]
+    return [(view, _some(view.apply(leaf, sizes["n"]))) for view in views]
+
+
+def _some(x: Tensor) -> Tensor:
+    """A few thousand entries from all over the tensor: plenty to tell layouts apart."""
+    return x.flatten()[:: x.numel() // 4096 | 1]
+
+
+def _score(output: Tensor, squashed: Tensor, result: str) -> float:
+    """How closely the output follows the squashed sums, up to 1."""
+    signs = (output * squashed > 0).double().mean().item()  # every squash keeps them
+    if result == "capsules" and signs < LEAST_SCORE:
+        return 0.0
+    correlation = torch.corrcoef(torch.stack([output, squashed]))[0, 1].nan_to_num().item()
+    return 0.8 * signs + 0.2 * correlation if result == "capsules" else correlation
 
 
 def _plausible(probe: Probe, sizes: dict[str, int]) -> bool:
     """Whether the layer takes a softmax of one logit a pair. Sums cannot tell I from K."""
     i, j, rows = sizes["i"], sizes["j"], sizes["n"] * sizes["g"]
-    pairs = product((i * j, i * (j + 1), (i + 1) * j), (1, rows, rows * sizes["d"]))
+    pairs = product((i * j, i * (j + 1), (i + 1) * j, i), (1, rows, rows * sizes["d"]))
     taken = {math.prod(s.shape) for s in probe.trace.steps if s.name in ("_softmax", "exp")}
     return any(a * b in taken for a, b in pairs)

@@ -18,7 +18,7 @@ CLOSE = 30 * TOLERANCE  # near enough that an epsilon may be all that is missing
 LARGEST_EPS = 1e-2
 # Bounds the search of a layer that will be refused: numbers in the votes, over all its tries.
 BUDGET = 400_000_000
-FEWEST_TRIES, MOST_TRIES = 40, 4000
+FEWEST_TRIES, MOST_TRIES = 40, 1500
 
 Rule = dict[str, Any]  # fields of a DynamicPlan
 
@@ -44,7 +44,7 @@ def propose(probe: Probe) -> Iterator[DynamicPlan]:
         return
     cost = probe.rows * layouts[0].plan.votes_per_row
     tries = min(max(BUDGET // cost, FEWEST_TRIES), MOST_TRIES)
-    rules = _rules(probe.trace)
+    rules = _rules(probe.trace, probe.rows)
     readings = [
         (place, found, replace(found.plan, extras=extras))
         for place, found in enumerate(layouts[:24])
@@ -72,10 +72,12 @@ def propose(probe: Probe) -> Iterator[DynamicPlan]:
             probe.module.eval()
 
 
-def _rules(trace: Trace) -> list[tuple[float, Rule]]:
+def _rules(trace: Trace, rows: int) -> list[tuple[float, Rule]]:
     """Each rule that the layer's operations allow, with how unusual it is."""
     softmaxes = trace.count("_softmax", "_safe_softmax", "_log_softmax") or trace.count("exp")
-    counts = dict.fromkeys(range(1, 9), 3) | {softmaxes + 1: 1, softmaxes - 1: 1, softmaxes: 0}
+    # A loop over the parents takes several softmaxes in each iteration.
+    counts = {n: 1 if softmaxes >= 2 * n > 2 and softmaxes % n == 0 else 3 for n in range(1, 9)}
+    counts |= {softmaxes + 1: 1, softmaxes - 1: 1, softmaxes: 0}
     added = {c for c in trace.constants("add") if c > LARGEST_EPS}
     offsets = {0.0, *added} - {1.0}
     changes: list[tuple[str, Any]] = [
@@ -88,7 +90,7 @@ def _rules(trace: Trace) -> list[tuple[float, Rule]]:
     if trace.count("cat", "constant_pad_nd", "exp", "copy"):
         changes.append(("leaky", True))
     variants = [dict(chosen) for size in range(4) for chosen in combinations(changes, size)]
-    if trace.count("mean", "div"):
+    if trace.count("mean") or rows in trace.constants("div") or 1 / rows in trace.constants("mul"):
         for over in ({}, {"squash_over": "element"}, {"squash_over": "parents"}):
             variants.append({"batch_mean": True, **over})
 
@@ -137,9 +139,10 @@ def _roles(probe: Probe, plan: DynamicPlan, keys: tuple[Key, ...]) -> Iterator[t
         shape, axis = list(probe.state[str(first)].shape), None
         shape = [len(keys), *shape] if len(keys) > 1 else shape
     # (role, the letters that the tensor has, the layout that the fused call takes)
-    uses = [("bias", "jd", "j d"), *(("logits", letters, "i j") for letters in ("ij", "j", "i"))]
+    uses = [("bias", letters, "j d") for letters in ("jd", "j", "d")]
+    uses += [("logits", letters, "i j") for letters in ("ij", "j", "i")]
     if plan.weight is not None:
-        uses.append(("vote bias", "twd", "t w k d"))
+        uses += [("vote bias", letters, "t w k d") for letters in ("twd", "wd")]
     if axis is not None:
         masks = [role for role in ROLES if role not in ("bias", "logits", "vote bias")]
         uses = [(role, "ngi", f"{rows} i") for role in masks]
@@ -195,6 +198,7 @@ def _other_forms(plan: DynamicPlan, small: list[float]) -> Iterator[DynamicPlan]
     offset = plan.options.get("squash_offset", 1.0)
     axis = {"vector": -1, "parents": -2, "element": None}[plan.options.get("squash_over", "vector")]
     for eps in small:
+        yield replace(plan, last_squash=LastSquash(axis, offset, on_every_norm=eps))
         either = (0.0, eps)
         for more, *places in product(either, (*either, eps * plan.sizes["d"]), *[either] * 3):
             squash = LastSquash(axis, offset + more, *places)

@@ -137,7 +137,7 @@ def _coordinates(pose: Tensor) -> Tensor:
 def pose_size(probe: Probe) -> int | None:
     """P, if the layer could be EM routing: it has a sigmoid and square matrices."""
     state = _state(probe)
-    shape = probe.state[state[0]].shape if len(state) >= 3 else ()
+    shape = list(probe.state[state[0]].shape) if len(state) >= 3 else []
     square = len(shape) >= 3 and shape[-1] == shape[-2] > 1
     return shape[-1] if square and probe.trace.count("sigmoid") else None
 
@@ -197,7 +197,7 @@ def _state(probe: Probe) -> list[str]:
 def _schedule(trace: Trace) -> list[float]:
     """The inverse temperature of each iteration: the factor just ahead of its sigmoid."""
     return [
-        float(before.arguments[0]) if before.name == "mul" and before.arguments else 1.0
+        float(f"{before.arguments[0]:.12g}") if before.name == "mul" and before.arguments else 1.0
         for before, step in zip(trace.steps, trace.steps[1:], strict=False)
         if step.name == "sigmoid"
     ]

@@ -34,7 +34,8 @@ def propose(probe: Probe) -> Iterator[em.EmPlan]:
     if not size or pose.dim() != 4:
         return
     rows, channels, height, width = pose.shape
+    types, rest = divmod(channels, size * size)
     for n, activation in probe.arguments.items():
-        if activation.shape == (rows, channels / size**2, height, width):
-            planes = Planes((probe.main, n), (height, width, activation.shape[1], size))
+        if not rest and activation.shape == (rows, types, height, width):
+            planes = Planes((probe.main, n), (height, width, types, size))
             yield from em.fit(probe, planes, cancels=False, first_coupling=1.0)

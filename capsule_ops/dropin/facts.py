@@ -4,19 +4,24 @@ A fact is a path from the layer to a value, so it stays true of a copy, or of a 
 loaded later, unless something was really changed: `layer.num_iterations`, a global, the source.
 """
 
+import dis
 import sys
 import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from types import CodeType, FunctionType, MethodType, ModuleType
+from enum import Enum
+from functools import lru_cache, partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_PLAIN = type(None), bool, int, float, str, torch.device, torch.dtype, torch.Size, np.generic
+from .plan import Refusal
+
+_PLAIN: tuple[type, ...] = type(None), bool, int, float, str, torch.device, torch.dtype, torch.Size
+_PLAIN += np.generic, Enum
 _LIBRARIES = {"torch", "numpy", "capsule_ops", "einops", *sys.stdlib_module_names}
 _MACHINERY = {*dir(nn.Module())} - {"forward"}
 _DEEPEST = 4  # objects within objects: self.config.model.routing.iterations
@@ -31,7 +36,7 @@ def is_plain(value: Any) -> bool:
 @dataclass(frozen=True)
 class Fact:
     path: Path
-    measure: str  # "value", "length", "type" or "code"
+    measure: str  # "value", "length", "name", "code", or a tensor's "identity"
     value: Any
 
     def holds(self, layer: nn.Module) -> bool:
@@ -75,7 +80,10 @@ class _Walk:
             return
         if isinstance(value, MethodType):
             value, path = value.__func__, (*path, "__func__")
-        if isinstance(value, Tensor) or id(value) in self.seen or depth > _DEEPEST:
+        if isinstance(value, Tensor):
+            yield Fact(path, "identity", id(value))
+            return
+        if id(value) in self.seen or depth > _DEEPEST:
             return
         self.seen.add(id(value))
         if isinstance(value, FunctionType):
@@ -86,22 +94,27 @@ class _Walk:
             yield Fact(path, "length", len(value))
             keys = list(value) if isinstance(value, dict) else range(len(value))
             for key in keys:
-                if len(value) <= 16 or key in self.names:
+                if len(value) <= 64 or key in self.names:
                     yield from self.visit(value[key], (*path, (key,)), depth + 1)
+        elif isinstance(value, np.ndarray):
+            raise Refusal(f"reads the array {Fact(path, '', None)}, whose changes cannot be seen")
         elif not (isinstance(value, (ModuleType, type)) and _from_library(value)):
-            for name in sorted(self.names):
+            yield Fact(path, "name", _measure("name", value))
+            for name in (
+                ("func", "args", "keywords") if type(value) is partial else sorted(self.names)
+            ):
                 if not name.startswith("__") and hasattr(value, name):
                     yield from self.visit(getattr(value, name), (*path, name), depth + 1)
 
     def _function(self, function: FunctionType, path: Path) -> Iterator[Fact]:
-        if _from_library(function) and not hasattr(function, "__wrapped__"):
+        if _from_library(function):
+            yield Fact(path, "name", function.__name__)
             return
         yield Fact(path, "code", _digest(function.__code__))
-        if _from_library(function):
-            return
-        names = set(_names(function.__code__))
-        self.names |= names
-        for name in sorted(names & function.__globals__.keys()):
+        for place, default in enumerate(function.__defaults__ or ()):
+            yield from self.visit(default, (*path, "__defaults__", (place,)), 0)
+        self.names.update(_names(function.__code__))
+        for name in sorted(function.__globals__.keys() & _globals(function.__code__)):
             yield from self.visit(function.__globals__[name], (*path, "__globals__", (name,)), 0)
         for place, cell in enumerate(function.__closure__ or ()):
             if function.__code__.co_freevars[place] != "__class__":
@@ -111,18 +124,19 @@ class _Walk:
     def _module(self, module: nn.Module, path: Path) -> Iterator[Fact]:
         names = self.names
         if path:
-            yield Fact(path, "type", type(module).__name__)
+            yield Fact(path, "name", _measure("name", module))
         if _from_library(type(module)):  # Softmax.dim, Dropout.p
             names = {name for name in vars(module) if not name.startswith("_")}
             names |= {name for name, x in module._parameters.items() if x is None}
-            if hasattr(module, "__len__"):
-                yield Fact(path, "length", len(module))
+            if isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
+                yield Fact(path, "length", len(module._modules))
                 names = set(module._modules)
         for name in sorted(names - _MACHINERY):
             if module is self.layer and (name == "forward" or name in self.stored):
                 continue
-            if not name.startswith("__") and hasattr(module, name):
-                yield from self.visit(getattr(module, name), (*path, name), 0)
+            known = not name.startswith("__") and hasattr(module, name)
+            if known and not isinstance(value := getattr(module, name), Tensor):
+                yield from self.visit(value, (*path, name), 0)
         # Counted from the end, a class keeps its place when the swap adds a subclass.
         for place, kind in enumerate(reversed(type(module).__mro__), 1):
             for name in () if _from_library(kind) else sorted(self.names & vars(kind).keys()):
@@ -144,7 +158,12 @@ def _from_library(value: Any) -> bool:
 def _measure(measure: str, value: Any) -> Any:
     if measure == "code":
         return _digest(value.__code__)
-    return len(value) if measure == "length" else type(value).__name__
+    if measure == "identity":
+        return id(value)
+    if measure == "length":
+        return len(value)
+    named = isinstance(value, (FunctionType, BuiltinFunctionType))
+    return value.__name__ if named else type(value).__name__
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -154,6 +173,14 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
         elif isinstance(constant, str) and constant.isidentifier():
             yield constant
+
+
+def _globals(code: CodeType) -> Iterator[str]:
+    """Not every name: `x.data` must not tie a layer to a script's own `data`."""
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals(constant)
 
 
 def _digest(code: CodeType) -> int:

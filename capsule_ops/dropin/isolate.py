@@ -30,7 +30,9 @@ def replica(model: nn.Module, *, hooks: bool = False) -> nn.Module:
         for name, value in vars(module).items():
             if name in HOOKS and not hooks:
                 value = type(value)()
-            elif not _is_wrapper(module) or name in vars(nn.Module()):
+            elif name in ("_parameters", "_buffers", "_modules"):
+                value = copy.deepcopy(value, memo)
+            elif not _is_wrapper(module):
                 with suppress(Exception):  # what cannot be copied is shared
                     value = copy.deepcopy(value, memo)
             vars(twin)[name] = value

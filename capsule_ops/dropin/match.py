@@ -46,7 +46,7 @@ def _tensor(leaf: Tensor, twin: Any, results: dict[str, Tensor]) -> Output | Non
     if not leaf.is_floating_point() or leaf.dim() != twin.dim():
         return None
     shape = tuple(a if a == b else -1 for a, b in zip(leaf.shape, twin.shape, strict=True))
-    memory = tuple(sorted(range(leaf.dim()), key=lambda axis: -leaf.stride(axis)))
+    memory = tuple(sorted(range(leaf.dim()), key=leaf.stride().__getitem__, reverse=True))
     for name, x in results.items():
         if x.numel() != leaf.numel():
             continue

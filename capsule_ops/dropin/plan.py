@@ -85,7 +85,7 @@ def fetch(module: nn.Module, name: str) -> Any:
 
 
 def gather(module: nn.Module, values: Sequence[Any], keys: Iterable[Key]) -> Tensors:
-    tensors = {}
+    tensors: Tensors = {}
     for key in keys:
         if isinstance(key, int):
             tensors[key] = values[key]

@@ -40,10 +40,17 @@ class Probe:
         self.masks = {n for n, x in self.arguments.items() if n != self.main and _is_mask(x)}
         self.module = replica(layer)
         self.state = dict(_floating_state(self.module))
+        self.fixed = {  # buffers and constants, whose gradients nobody asks for
+            name
+            for name, x in self.state.items()
+            if not (x.requires_grad or isinstance(x, nn.Parameter))
+        }
         self.stored: dict[str, Any] = {}
         self._note_stores()
         self._generator = torch.Generator().manual_seed(0)
-        self.batch_axes, self.fixed_batch = self._find_batch_axes()
+        # A layer built for one batch size is probed at others, by changing the attribute for it.
+        self.batch_attribute: str | None = None
+        self.fixed_batch = not self._find_batch_axes()
         self.example_rows = self.arguments[self.main].shape[self.batch_axes[self.main]]
         self.rows = self.example_rows if self.fixed_batch else 2
         self.made: dict[Made, range] = {}  # with the steps of the trace that make each
@@ -55,14 +62,14 @@ class Probe:
         sizes = dict.fromkeys(self.batch_axes.items(), rows) | dict(resized or {})
         sample: Tensors = {}
         for n, x in self.arguments.items():
-            values = self._normal([sizes.get((n, axis), size) for axis, size in enumerate(x.shape)])
+            values = self.normal([sizes.get((n, axis), size) for axis, size in enumerate(x.shape)])
             if n in self.masks:  # 0, 1 and 2, since `* mask` and `mask != 0` differ
                 within = [axis for axis in range(x.dim()) if axis != self.batch_axes.get(n)]
                 values -= values.mean(within, keepdim=True)  # so that no sample loses every child
                 values = (values > 0).double() + (values > 0.8)
             sample[n] = values if x.is_floating_point() else values.to(x.dtype)
         for name, x in self.state.items():
-            values = self._normal(x.shape)
+            values = self.normal(x.shape)
             sample[name] = values.exp() if x.numel() == 1 else values  # it may be under a log
         return sample
 
@@ -81,6 +88,8 @@ class Probe:
             owner = self.module.get_submodule(path)
             homes: Any = owner._parameters, owner._buffers
             next((home for home in homes if last in home), vars(owner))[last] = sample[name]
+        if self.batch_attribute is not None:
+            vars(self.module)[self.batch_attribute] = self.rows_of(sample)
         return [sample.get(n, x) for n, x in enumerate(self.call.values)]
 
     def run(self, sample: Tensors, trace: Trace | None = None) -> Run:
@@ -127,7 +136,7 @@ class Probe:
                 raise Refusal(f"changes {spell(key)} as it runs")
         return trace
 
-    def _normal(self, shape: Any) -> Tensor:
+    def normal(self, shape: Any) -> Tensor:
         drawn = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
         return drawn.to(self.device, torch.float64)
 
@@ -144,10 +153,11 @@ class Probe:
         for module in self.module.modules():
             kind = type(module)
             if not kind.__module__.startswith("torch."):
-                module.__class__ = type(kind.__name__, (kind,), {"__setattr__": store})
+                members = {"__setattr__": store, "__module__": kind.__module__}
+                module.__class__ = type(kind.__name__, (kind,), members)
 
-    def _find_batch_axes(self) -> tuple[dict[int, int], bool]:
-        """The axis of each argument that may have any size, and whether there is none."""
+    def _find_batch_axes(self) -> bool:
+        """Sets the batch axis of each argument, and says whether its size may change."""
         main = self.arguments[self.main]
 
         def axes_like(axis: int) -> dict[int, int]:
@@ -159,19 +169,26 @@ class Probe:
             }
 
         self.module.eval()
-        for axis in range(main.dim() - 1):
-            self.batch_axes = axes_like(axis)
+        rows, own = len(main), vars(self.module)
+        guesses: list[tuple[int, str | None]] = [(axis, None) for axis in range(main.dim() - 1)]
+        guesses += [(0, name) for name, x in own.items() if type(x) is int and x == rows]
+        for axis, attribute in guesses:
+            self.batch_axes, self.batch_attribute = axes_like(axis), attribute
             with suppress(Exception), torch.no_grad():
-                two, three = (self.run(self.draw(rows)).leaves for rows in (2, 3))
+                two, three = (self.run(self.draw(n)).leaves for n in (2, 3))
                 pairs = zip(two, three, strict=True)
                 if any(isinstance(x, Tensor) and 3 * x.numel() == 2 * y.numel() for x, y in pairs):
-                    return self.batch_axes, False
-        return axes_like(0), True
+                    return True
+            if attribute is not None:
+                own[attribute] = rows
+        self.batch_axes, self.batch_attribute = axes_like(0), None
+        return False
 
     @contextmanager
     def _noting_children(self, sample: Tensors, trace: Trace) -> Iterator[None]:
         """Notes each submodule that is handed the main argument, reshaped at most."""
-        main, starts = sample[self.main], []
+        main = sample[self.main]
+        starts: list[int] = []
 
         def after(name: str, child: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             steps = range(starts.pop(), len(trace.steps))

@@ -8,7 +8,7 @@ from torch import Tensor
 from .facts import is_plain
 from .layout import ROWS
 from .match import TOLERANCE, difference, explain
-from .plan import Made, Plan, Refusal, Tensors, spell
+from .plan import Key, Made, Plan, Refusal, Tensors, spell
 from .probe import Probe
 from .swap import ANY, Argument, Route, Setting, setting
 
@@ -35,8 +35,11 @@ def prove(probe: Probe, plan: Plan) -> Route:
             sample[n].select(probe.batch_axes.get(n, 0), 0).fill_(value)
         trials.compare(sample, f"where a sample's mask is all {value}", optional=True)
 
-    fewest = rows
-    if not probe.fixed_batch:
+    fewest, most = rows, None
+    if probe.fixed_batch or probe.batch_attribute:
+        fewest = most = probe.example_rows
+        trials.compare(trials.draw(most, 2.0), f"at batch size {most}", gradients=False)
+    else:
         aim, limit = (votes // plan.votes_per_row for votes in LARGE_VOTES)
         for size in {min(aim, LARGE_BATCH), min(limit, probe.example_rows)}:
             if size > other:
@@ -49,11 +52,11 @@ def prove(probe: Probe, plan: Plan) -> Route:
         plan=plan,
         call=probe.call.skeleton,
         arguments=arguments,
-        rows=(fewest, rows if probe.fixed_batch else None),
+        rows=(fewest, most),
         state=tuple((key, tuple(probe.state[key].shape)) for key in trials.state_read),
         returned=trials.skeleton,
         outputs=trials.outputs,
-        dtypes=trials.dtypes(fewest),
+        dtypes=trials.dtypes(min(rows, fewest)),
         difference=trials.worst,
     )
 
@@ -63,9 +66,10 @@ class _Trials:
 
     def __init__(self, probe: Probe, plan: Plan) -> None:
         self.probe, self.plan, self.worst = probe, plan, 0.0
-        self.state_read = [name for name in probe.state if name in probe.trace.read]
+        used = probe.trace.read - probe.fixed | {*plan.keys}
+        self.state_read = [name for name in probe.state if name in used]
         sample = self.draw(probe.rows, 1.0)
-        _require_gradients(sample)
+        _require_gradients(probe, sample)
         probe.module.eval()
         with torch.enable_grad():
             run = probe.run(sample)
@@ -91,7 +95,7 @@ class _Trials:
     ) -> None:
         probe = self.probe
         probe.module.train(training)
-        leaves = _require_gradients(sample)
+        leaves = _require_gradients(probe, sample)
         with torch.set_grad_enabled(gradients):
             try:
                 run = probe.run(sample)
@@ -111,17 +115,17 @@ class _Trials:
                     raise Mismatch("carries state from one call to the next")
             count = len(pairs)
             if gradients:
-                pairs += _gradients([pair[1:] for pair in pairs if pair[1].requires_grad], leaves)
+                pairs += _gradients(probe, [p[1:] for p in pairs if p[1].requires_grad], leaves)
         if optional and not all(theirs.isfinite().all() for _, theirs, _ in pairs):
             return
         # A gradient that is 0 in theory holds only rounding errors of the larger ones.
         floor = 1e-9 * max((theirs.abs().max().item() for _, theirs, _ in pairs[count:]), default=0)
         worst = self.worst
         for place, (what, theirs, ours) in enumerate(pairs):
-            error = difference(theirs, ours, 1e-300 + (floor if place >= count else 0))
-            if error > TOLERANCE:
-                raise Mismatch(f"its {what} differs by {error:.0e} {when}")
-            worst = max(worst, error)
+            gap = difference(theirs, ours, 1e-300 + (floor if place >= count else 0))
+            if gap > TOLERANCE:
+                raise Mismatch(f"its {what} differs by {gap:.0e} {when}")
+            worst = max(worst, gap)
         self.worst = worst
 
     def varying_axes(self) -> set[tuple[int, int]]:
@@ -151,16 +155,17 @@ class _Trials:
         cases: list[tuple[dict, torch.dtype | None]] = [(seen, None)]
         for dtype in (torch.float32, torch.float64, *halves):
             cases.append((seen | dict.fromkeys(floats, dtype), None))
-        for half in halves:
+        for low in halves:
             single = seen | dict.fromkeys(floats, torch.float32)
             for lowered in ([], [probe.main], [key for key in floats if isinstance(key, int)]):
-                cases.append((single | dict.fromkeys(lowered, half), half))
+                cases.append((single | dict.fromkeys(lowered, low), low))
 
+        used: list[Key] = [*probe.arguments, *self.state_read]
         table: dict[Setting, tuple[torch.dtype | None, ...]] = {}
         for dtypes, half in cases:
             cast = {key: x.to(dtypes[key]) for key, x in sample.items()}
             with torch.autocast(probe.device.type, half, half is not None), torch.no_grad():
-                key = setting([cast[name] for name in (*probe.arguments, *self.state_read)])
+                key = setting([cast[name] for name in used])
                 alike = {dtypes[name] for name in floats}
                 if key in table:
                     continue
@@ -193,14 +198,17 @@ def _arguments(probe: Probe, varying: set[tuple[int, int]]) -> tuple[Argument, .
     )
 
 
-def _require_gradients(sample: Tensors) -> Tensors:
-    return {key: x.requires_grad_() for key, x in sample.items() if x.is_floating_point()}
+def _require_gradients(probe: Probe, sample: Tensors) -> Tensors:
+    keys = [key for key, x in sample.items() if x.is_floating_point() and key not in probe.fixed]
+    return {key: sample[key].requires_grad_() for key in keys}
 
 
-def _gradients(outputs: list[tuple], leaves: Tensors) -> list[tuple[str, Tensor, Tensor]]:
+def _gradients(
+    probe: Probe, outputs: list[tuple], leaves: Tensors
+) -> list[tuple[str, Tensor, Tensor]]:
     if not outputs:
         return []
-    upstream = [torch.randn_like(theirs) for theirs, _ in outputs]
+    upstream = [probe.normal(theirs.shape) for theirs, _ in outputs]
     try:
         both = [
             torch.autograd.grad(side, list(leaves.values()), upstream, allow_unused=True)

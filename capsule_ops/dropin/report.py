@@ -2,7 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 
 from torch import nn
 
@@ -71,14 +71,18 @@ def _shown(name: str) -> str:
     return name or "(the model)"
 
 
+def _wrap(text: str, width: int) -> list[str]:
+    """Breaks a call between its arguments, never inside one."""
+    depths = accumulate((c in "([") - (c in ")]") for c in text)
+    tied = "".join(
+        "\0" if c == " " and depth > 1 else c for c, depth in zip(text, depths, strict=True)
+    )
+    lines = textwrap.wrap(tied, width, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]
+
+
 def _table(rows: list[tuple[str, str, str, str]]) -> list[str]:
-    cells = [
-        [
-            textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
-            for text, width in zip(row, _WIDTHS, strict=True)
-        ]
-        for row in rows
-    ]
+    cells = [[_wrap(text, width) for text, width in zip(row, _WIDTHS, strict=True)] for row in rows]
     lines = [line for row in cells for line in zip_longest(*row, fillvalue="")]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, tuple("-" * width for width in widths))

@@ -153,7 +153,8 @@ def swap_of(layer: nn.Module) -> Swap | None:
 
 def install(layer: nn.Module, swap: Swap) -> None:
     unswap(layer)
-    layer.__class__ = _subclass(type(layer))
+    original: Any = type(layer)
+    layer.__class__ = _subclass(original)
     vars(layer)["_capsule_swap"] = swap
 
 

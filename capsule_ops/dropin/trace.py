@@ -105,16 +105,23 @@ class Trace(TorchDispatchMode):
         if name == "lift_fresh" and result.dtype == torch.float32:
             result = result.double()
         outputs = _tensors(result)
+        whole = kwargs.get("rounding_mode") or any(not x.is_floating_point() for x in outputs[:1])
+        if level == DATA and whole:
+            self.object("rounds its data to whole numbers")
         if not func.is_view or makes:
             origin = self._origin(name, inputs, plain)
             for at in map(_storage, outputs):
                 self._levels[at], self._origins[at] = level, origin
+        if name in ("add", "mul"):  # an epsilon may be written as a tensor
+            plain += tuple(x.item() for x in inputs if x.numel() == 1 and not self.level(x))
         self.steps.append(Step(name, plain, tuple(outputs[0].shape) if outputs else ()))
         return result
 
     def _harmless(self, name: str, level: int, args: Any, plain: tuple[Any, ...]) -> bool:
         if name in _MASK_TESTS:
             return level == MASK and len(plain) == len(args) - 1 and set(plain) <= {0, 1}
+        if name == "convolution":  # a 1x1 kernel is a matrix product
+            return args[1].shape[2:].numel() == 1
         if name in ("max", "amax"):  # steadies a hand-written softmax; of a stack, it is a clamp
             return self._origins.get(_storage(args[0])) != "joined"
         if name in ("clamp", "clamp_min"):

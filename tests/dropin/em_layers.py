@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+LN_2PI = math.log(2 * math.pi)
 
-def em(V, a, beta_a, beta_u, first, temperatures, eps):
+
+def em(V, a, beta_a, beta_u, first, temperatures, eps, ln_2pi=LN_2PI):
     """V [..., I, J, H] and a [..., I] -> the means [..., J, H] and activations [..., J]."""
     R = torch.full(V.shape[:-1], first)
     for t, temperature in enumerate(temperatures):
@@ -18,7 +20,7 @@ def em(V, a, beta_a, beta_u, first, temperatures, eps):
         cost = (mass * (beta_u.view(-1, 1) + var.sqrt().log())).sum(-1)
         out = torch.sigmoid(temperature * (beta_a.flatten() - cost))
         if t + 1 < len(temperatures):
-            density = -((V - mean) ** 2 / (2 * var) + (2 * math.pi * var).log() / 2).sum(-1)
+            density = -((V - mean) ** 2 / (2 * var) + (ln_2pi + var.log()) / 2).sum(-1)
             R = (density + out.log()).softmax(-1)
     return mean.squeeze(-3), out.squeeze(-2)
 
@@ -30,7 +32,7 @@ class Packed(nn.Module):
         super().__init__()
         self.T, self.J, self.kernel, self.stride, self.classes = T, J, kernel, stride, classes
         self.rounds, self.temperature, self.eps = rounds, temperature, 1e-8
-        self.ln_2pi = torch.tensor([math.log(2 * math.pi)])
+        self.ln_2pi = torch.tensor([LN_2PI])
         self.beta_u, self.beta_a = nn.Parameter(torch.zeros(J)), nn.Parameter(torch.zeros(J))
         self.weights = nn.Parameter(torch.randn(1, kernel * kernel * T, J, 4, 4))
 
@@ -49,7 +51,9 @@ class Packed(nn.Module):
             V, a = (V + place).flatten(1, 3), a.flatten(1)
         temperatures = [self.temperature] * self.rounds
         a = a / (a + self.eps)
-        mean, a = em(V, a, self.beta_a, self.beta_u, 1 / self.J, temperatures, self.eps)
+        mean, a = em(
+            V, a, self.beta_a, self.beta_u, 1 / self.J, temperatures, self.eps, self.ln_2pi
+        )
         return a if self.classes else torch.cat([mean.flatten(3), a], 3)
 
 

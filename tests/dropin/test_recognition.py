@@ -27,6 +27,12 @@ def wrapped(before=lambda x: x, after=lambda v: v, **options):
     return variant(forward=lambda self, x: after(plain(self, before(x))))(**options)
 
 
+def with_bias(shape, **members):
+    layer = variant(**members)()
+    layer.bias = layers.parameter(*shape)
+    return layer
+
+
 def with_logits(self):
     Dense.__init__(self, axes="kd", over=1)
     self.register_buffer("b", torch.randn(1, 5, 12))
@@ -62,6 +68,16 @@ CASES = {
     "learned logits": (layers.Delegating, U, "logits=self.routing_module.b, iterations=4"),
     "given votes": (layers.Agreement, (12, 5, 6), "(x, None, logits=self.b"),
     "bias": (layers.Biased, U, "bias=self.bias"),
+    "a bias a parent": (
+        lambda: with_bias((5, 1), activate=lambda self, s, last: layers.squash(s + self.bias)),
+        U,
+        "bias=self.bias.reshape(5, 1).expand(5, 6)",
+    ),
+    "bias on the votes": (
+        lambda: with_bias((5, 6), votes=lambda self, x: Dense.votes(self, x) + self.bias),
+        U,
+        "self.bias",
+    ),
     "couplings": (layers.WithCouplings, U, "self.W"),
     "unsquashed": (lambda: layers.UnsquashedWithCouplings(axes="jdk"), U, "squash_output=False"),
     "text": (
@@ -88,6 +104,13 @@ CASES = {
     "map, merely viewed": (lambda: wrapped(lambda x: x.view(-1, *U)), (8, 2, 3), "self.W"),
     "windows": (layers.Windows, (8, 5, 5), "F.unfold"),
     "convolved votes": (layers.ConvolvedVotes, (3, 4, 4, 4), "agreement='cosine'"),
+    "votes by conv1d": (
+        lambda: variant(votes=lambda self, x: F.conv1d(x.mT, self.W).mT.unflatten(2, (5, 6)))(
+            axes="jdk", shape=(30, 4, 1)
+        ),
+        U,
+        "self.W",
+    ),
     "every step": (
         lambda: variant(
             forward=lambda self, x: plain(self, x.flatten(0, 1)).unflatten(0, x.shape[:2])
@@ -234,7 +257,8 @@ def test_em_layer(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["learned logits", "bias", "text", "mean, parents", "windows", "convolved votes"]
+    "name",
+    ["learned logits", "bias on the votes", "text", "mean, parents", "windows", "convolved votes"],
 )
 def test_the_reported_call_runs_and_gives_the_same_numbers(name):
     make, shape, _ = CASES[name]

@@ -49,6 +49,11 @@ def logging(self, x, v):
     return v
 
 
+def caching(self, x, v):
+    self._cache["last"] = v
+    return v
+
+
 def keeping_votes(self, votes):
     self.last_votes = votes
     return votes
@@ -102,6 +107,7 @@ CASES = {
     "far clamp": (lambda: sharing(lambda b: b.clamp(-1e4, 1e4).softmax(2)), "applies clamp"),
     "shifted floor": (lambda: sharing(lambda b: (b + 1e4).clamp(min=0).softmax(2)), "clamp"),
     "clamp by maximum": (lambda: sharing(lambda b: capped(b).softmax(2)), "applies max"),
+    "rounding": (lambda: voting(lambda s, V: V - (V / 1e6).long()), "rounds"),
     "far threshold": (lambda: voting(lambda s, V: V.masked_fill(V > 1e6, 0)), "applies gt"),
     "branch": (lambda: voting(lambda s, V: V / 2 if V.sum().item() > 1e9 else V), "in Python"),
     "branch in numpy": (
@@ -113,10 +119,18 @@ CASES = {
     "training mode": (lambda: voting(lambda s, V: V * (1 + s.training)), "training mode"),
     "no_grad": (lambda: voting(lambda s, V: V * (1 + torch.is_grad_enabled())), "known rule"),
     "outside tensor": (lambda: sharing(lambda b: (b + OUTSIDE[:3]).softmax(2)), "no argument"),
+    "array": (
+        lambda: with_attributes(
+            small(share=lambda s, b: (b + torch.from_numpy(s.prior)).softmax(2)),
+            prior=np.zeros(3, np.float32),
+        ),
+        "array prior",
+    ),
     "updates its weights": (lambda: around(learning), "changes self.W"),
     "overwrites its input": (lambda: around(overwriting), "changes x"),
     "counts calls": (lambda: around(counting), "calls"),
     "keeps a log": (lambda: with_attributes(around(logging), history=[]), "changes history"),
+    "fills a cache": (lambda: with_attributes(around(caching), _cache={}), "changes _cache"),
     "keeps its votes": (lambda: voting(keeping_votes), "last_votes"),
     "gradient hook": (lambda: voting(watching), "watches the gradient"),
     "warm start": (

@@ -5,6 +5,7 @@ import inspect
 import io
 import random
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -169,18 +170,21 @@ class Configured(Dense):
         super().__init__()
         self.config, self.bias = SimpleNamespace(extra=0), None
         self.softmax, self.dropout = nn.Softmax(2), nn.Dropout(0.0)
+        self.first, self.last = torch.clone, partial(torch.mul, other=1)
 
     def share(self, b):
         return self.softmax(b)
 
     def forward(self, x):
         self.rounds = ROUNDS + self.config.extra
-        v = super().forward(self.dropout(x))
+        v = self.last(super().forward(self.first(self.dropout(x))))
         return v if self.bias is None else v + self.bias
 
 
 CHANGES = {
-    "attribute": lambda m: setattr(m, "over", 1) or setattr(m, "detach", True),
+    "attribute": lambda m: setattr(m, "detach", True),
+    "library function": lambda m: setattr(m, "first", torch.tanh),
+    "partial": lambda m: setattr(m, "last", partial(torch.mul, other=2)),
     "config": lambda m: setattr(m.config, "extra", 2),
     "submodule's setting": lambda m: setattr(m.softmax, "dim", 1),
     "dropout": lambda m: setattr(m.dropout, "p", 1e-12),
@@ -217,6 +221,32 @@ def test_a_changed_global_or_helper(configured, monkeypatch):
         assert_same(layer, original, x, fused=False, tolerance=0)
     assert "iterations=5" in accelerate(layer, x).replaced[""].call
     assert_same(layer, original, x)
+
+
+class Indirect(Dense):
+    """Reaches its helpers through its class, a Python module and a stored method."""
+
+    def __init__(self):
+        super().__init__()
+        self.step = self.route
+
+    @staticmethod
+    def shorten(s):
+        return layers.squash(s)
+
+    def activate(self, s, last):
+        return Indirect.shorten(s)
+
+    def forward(self, x):
+        return self.step(self.votes(x).contiguous())[0]
+
+
+def test_a_global_that_only_shares_a_name_with_a_method(monkeypatch):
+    monkeypatch.setitem(globals(), "contiguous", 1)
+    layer, x = enliven(Indirect()), torch.randn(3, 12, 4)
+    original, _ = swapped(layer, x)
+    monkeypatch.setitem(globals(), "contiguous", 2)
+    assert_same(saved_and_loaded(layer), original, x)
 
 
 def test_other_arguments_keep_the_original_code():
@@ -264,8 +294,10 @@ def test_a_squeeze_that_drops_a_single_sample_and_the_strides_it_leaves():
     assert_same(layer, original, x[:1], fused=False)
 
 
-def test_a_fixed_batch_size():
-    layer = enliven(variant(start=lambda self, votes: torch.zeros(8, 12, 5))())
+@pytest.mark.parametrize("rows", [lambda self: 8, lambda self: self.batch])
+def test_a_fixed_batch_size(rows):
+    layer = enliven(variant(start=lambda self, votes: torch.zeros(rows(self), 12, 5))())
+    layer.other, layer.batch = 8, 8
     original, report = swapped(layer, torch.randn(8, 12, 4))
     assert "only takes batches of 8" in str(report)
     assert_same(layer, original, torch.randn(8, 12, 4))
@@ -348,6 +380,7 @@ def test_distributed_data_parallel():
 
 COMPILED = {
     "dynamic": (layers.Delegating, lambda n: torch.randn(n, 12, 4)),
+    "indirect": (Indirect, lambda n: torch.randn(n, 12, 4)),
     "batch mean": (layers.BatchMean, lambda n: torch.randn(n, 12, 4)),
     "em": (lambda: Packed(kernel=1, classes=True), lambda n: torch.rand(n, 4, 4, 68)),
 }
