@@ -13,11 +13,11 @@ OVER_CHILDREN = {"softmax_over": "children"}
 
 _capsnet = Dense(
     name="capsnet", batch=128, sizes=(1152, 10, 8, 16), modes=("forward", "train", "penalty"),
-    eager=("bmm/16", "no_votes/64"), compiled=("einsum", "rows_last/32", "no_votes/32"),
+    eager=("bmm/16", "no_votes/32"), compiled=("einsum", "bmm/32", "no_votes/32"),
 )  # fmt: skip
 _conv1 = Matrix(
     name="em-conv1", batch=64, cpu_batch=8, side=14, types=32, parents=32, kernel=3,
-    options={"stride": 2, "compete": "all"},
+    options={"stride": 2, "compete": "all"}, compiled=("parents_last", "parents_last/1"),
 )  # fmt: skip
 _critic = Dense(
     name="critic", batch=64, sizes=(1152, 1, 8, 16), modes=("train", "penalty"),
@@ -29,10 +29,13 @@ DEFAULT: list[Workload] = [
     replace(_capsnet, name="capsnet-children", options=OVER_CHILDREN),
     _conv1,
     replace(_conv1, name="em-conv1-window", options={"stride": 2, "compete": "window"}),
-    replace(_conv1, name="em-conv2", side=6, options={"stride": 1, "compete": "all"}),
+    replace(
+        _conv1, name="em-conv2", side=6, options={"stride": 1, "compete": "all"},
+        eager=("parents_last/2",), compiled=("parents_last/2",),
+    ),
     Matrix(
         name="em-class", batch=64, cpu_batch=8, side=4, types=32, parents=5,
-        eager=("parents_last", "products_children_last"), compiled=("products_children_last",),
+        eager=("parents_last",), compiled=("products_children_last",),
     ),
     replace(
         _conv1, name="em-small", cpu_batch=None, types=8, parents=16,

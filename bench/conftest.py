@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--device", choices=["cpu", "cuda"], default=device)
     add("--dtype", choices=["float32", "bfloat16"], default="float32")
     add("--batch", type=int, help="in place of each workload's own")
-    add("--seconds", type=float, default=2.0, help="time for each form, in at least 3 rounds")
+    add("--seconds", type=float, default=1.0, help="time for each form, in at least 3 rounds")
     add("--plain-only", action="store_true", help="no second run with kept pages or CUDA graphs")
     add("--results", type=Path, default=Path(__file__).with_name("results"), help="output folder")
 

@@ -53,18 +53,18 @@ def copy_bandwidth(device: str) -> float:
     )
 
 
-def peak_memory(step: Callable[[], Any], device: str) -> int:
-    """The most bytes that `step` holds at once from torch's allocator, its results included."""
+def peak_memory(step: Callable[[], Any], device: str) -> tuple[int, Any]:
+    """The most bytes that `step` holds at once from torch's allocator, and its results."""
     if device == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        step()
-        return torch.cuda.max_memory_allocated() - before
+        results = step()
+        return torch.cuda.max_memory_allocated() - before, results
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
+        results = step()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0)), results
 
 
 def replayed(step: Callable[[], Any]) -> Callable[[], Any]:

@@ -53,11 +53,11 @@ def _table(header: list[str], lines: list[list[str]]) -> str:
 
 def _summary(case: str, rows: list[Row]) -> list[str]:
     best = _fastest(rows)
-    line = [case]
-    for contender in CONTENDERS:
-        row, ours = best.get(contender), best.get("ours")
+    whole_batch = _fastest([row for row in rows if "/" not in row["form"]]).get("compiled")
+    line, ours = [case], best.get("ours")
+    for row in (*map(best.get, CONTENDERS), whole_batch):
         line.append(_number(row["seconds"] * 1e3) if row else "")
-        if row and ours and contender != "ours":
+        if row and ours and row is not ours:
             line[-1] += f" ({_number(row['seconds'] / ours['seconds'])}×)"
     return line
 
@@ -99,7 +99,10 @@ def markdown(run: Row) -> str:
         "`error` is against the float64 reference. A form `name/8` takes 8 samples at a time.",
         _table([*columns, "of copy", "error"], details),
         "Best time in ms of each contender's fastest form, and its ratio to that of capsule_ops.",
-        _table(["case", *CONTENDERS.values()], [_summary(*case) for case in cases.items()]),
+        _table(
+            ["case", *CONTENDERS.values(), "compiled, no slices"],
+            [_summary(*case) for case in cases.items()],
+        ),
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -50,30 +50,31 @@ def measure(benchmark: Any, case: Case, entry: Entry, budget: float) -> Row:
         check_that_it_fits(case, entry)
     if entry.setting == KEEP_PAGES:
         machine.keep_pages()
-    plain = case.step(case.call(entry.contender, entry.form))
-    step = machine.replayed(plain) if entry.setting == CUDA_GRAPH else plain
+    step = case.step(case.call(entry.contender, entry.form))
+    if entry.contender == "compiled" or case.device == "cuda":
+        step()  # compilation and cuBLAS allocate once
+    peak, results = machine.peak_memory(step, case.device)
+    if entry.setting == CUDA_GRAPH:
+        step = machine.replayed(step)
+        results = step()
 
-    errors = case.errors(step())
+    errors = case.errors(results)
+    del results
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] > TOLERANCE[case.dtype]:
         raise (Unfit if baseline else AssertionError)(f"{worst} is off by {errors[worst]:.0e}")
     if benchmark.disabled:
         pytest.skip("checked, but not timed")
 
-    peaks: list[int] = []
-    rough = machine.seconds(
-        lambda: peaks.append(machine.peak_memory(plain, case.device)), case.device
-    )
     calls = 10 if case.device == "cuda" else 1  # one wait for the GPU would outweigh a short step
     timed = partial(machine.seconds, step, case.device, calls)
-    if rough < budget:  # the profiler's own time may be most of it
-        rough = timed()
-    benchmark.pedantic(timed, rounds=max(3, min(2000, int(budget / rough / calls))))
+    first = timed()  # a round like the others, which also tells how many fit
+    benchmark.pedantic(timed, rounds=max(2, min(2000, int(budget / first / calls))))
     stored, recomputing = case.multiply_adds()
     return {
-        "seconds": benchmark.stats["min"] / calls,
+        "seconds": min(first, benchmark.stats["min"] / calls),
         "median_seconds": benchmark.stats["median"] / calls,
-        "memory": max(0, peaks[0] - case.gradient_bytes()),
+        "memory": max(0, peak - case.gradient_bytes()),
         "error": errors[worst],
         "votes_bytes": case.votes_bytes(),
         "least_traffic": case.least_traffic(),

@@ -54,7 +54,7 @@ def test_peak_memory_counts_scratch_that_is_freed_again():
         for size in (1000, 3000, 2000):
             torch.empty(size, dtype=torch.uint8)
 
-    assert machine.peak_memory(step, "cpu") == 3000
+    assert machine.peak_memory(step, "cpu") == (3000, None)
 
 
 def test_choosing_workloads():

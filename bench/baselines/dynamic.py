@@ -92,13 +92,6 @@ def rows_last(u: Tensor, weight: Tensor, **options: Any) -> Tensor:
     return arrange(_on_votes(votes, "ijdn", **options), "ijdn", "njd")
 
 
-def children_last(u: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """Votes as a sum of K products, which torch.compile may recompute and not store."""
-    u, weight = u.mT.contiguous(), weight.permute(2, 1, 3, 0).contiguous()
-    votes = sum(u[:, k, None, None] * weight[k] for k in range(weight.shape[0]))
-    return _on_votes(votes, "njdi", **options).squeeze(-1)
-
-
 def bmm(u: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """Sums and agreements as matrix products, so that no temporary is as large as the votes."""
     votes = torch.einsum("nik,ijkd->njid", u, weight).contiguous()
@@ -146,8 +139,3 @@ def child_space(u: Tensor, weight: Tensor, **options: Any) -> Tensor:
 def channels_first(u: Tensor, **options: Any) -> Tensor:
     """Given votes [batch, I, J, D, positions], routed where they lie."""
     return arrange(_on_votes(u, "bijdn", **options), "bijdn", "bnjd")
-
-
-def channels_last(u: Tensor, **options: Any) -> Tensor:
-    """The same votes, copied so that D is innermost."""
-    return _on_votes(u.movedim(-1, 1).contiguous(), "bnijd", **options).squeeze(2)

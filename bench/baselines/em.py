@@ -21,22 +21,11 @@ def broadcast(pose: Tensor, weight: Tensor) -> tuple[Tensor, str]:
     return pose[:, :, None] @ weight, "nijpd"
 
 
-def einsum(pose: Tensor, weight: Tensor) -> tuple[Tensor, str]:
-    return torch.einsum("nipk,ijkd->nijpd", pose, weight).contiguous(), "nijpd"
-
-
 def parents_last(pose: Tensor, weight: Tensor) -> tuple[Tensor, str]:
     """Straight from one `bmm`, with the parents along the SIMD lanes."""
     N, I, P, _ = pose.shape
     votes = pose.transpose(0, 1).flatten(1, 2) @ weight.permute(0, 2, 3, 1).flatten(2)
     return votes.view(I, N, P, -1, weight.shape[1]), "inpdj"
-
-
-def rows_last(pose: Tensor, weight: Tensor) -> tuple[Tensor, str]:
-    """Straight from one `bmm`, with the rows along the SIMD lanes."""
-    N, I, P, _ = pose.shape
-    votes = weight.mT.flatten(1, 2) @ pose.permute(1, 3, 2, 0).flatten(2)
-    return votes.view(I, weight.shape[1], -1, P, N), "ijdpn"
 
 
 def _products(pose: Tensor, weight: Tensor, layout: str) -> tuple[Tensor, str]:
