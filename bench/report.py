@@ -126,6 +126,7 @@ def chart(run: Row) -> Figure:
                 plot.bar_label(bar, [_number(x)], fontsize=7, padding=2)
         plot.set(xlabel=title, xscale="linear" if plot is axes[-1] else "log")
         plot.margins(x=0.1, y=0.01)
+        plot.tick_params(which="minor", labelbottom=False)
         plot.spines[["top", "right"]].set_visible(False)
     axes[0].set_yticks(range(len(cases)), [case.replace(", ", "\n", 1) for case in cases], size=9)
     axes[0].invert_yaxis()

@@ -28,4 +28,3 @@ def fresh_buffers_hold_nan(monkeypatch):
     for owner, name in ((torch, "empty_like"), (torch.Tensor, "new_empty")):
         make = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, make=make, **k: make(*a, **k).fill_(torch.nan))
-    torch.manual_seed(0)
