@@ -20,7 +20,7 @@ CHOICES = {
     "compete": ("all", "window"),
 }
 # Every other whole number is a size or a count, and so at least 1.
-_MAY_BE_ZERO = {"seed", "eval_every", "shift", "warmup"}
+_MAY_BE_ZERO = {"seed", "eval_every", "shift", "test_images", "warmup"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Config:
     clip: float = 0.0  # the largest gradient norm; 0 is no limit
     precision: str = "fp32"
     eval_every: int = 0  # steps; 0 is once an epoch
+    test_images: int = 0  # test on a fixed random sample of this many; 0 is all
     log_every: int = 50
 
     def settings(self) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Stepper:
         # Parts may be unequal, and DDP takes a plain mean of the processes' gradients.
         share = len(next(iter(batch.values()))) / self.config.batch_size
         torch.manual_seed(self._generator(_DROPOUT, step, self.world.rank).initial_seed())
-        figures = {}
+        figures: dict[str, float] = {}
         for phase, objective in zip(self.phases.values(), self.objectives, strict=True):
             parameters = [p for p in phase.module.parameters() if p.requires_grad]
             phase.optimizer.zero_grad()

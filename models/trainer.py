@@ -1,6 +1,8 @@
 """The one trainer: it starts or resumes a run, and logs, evaluates and saves as steps go by."""
 
+import dataclasses
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -8,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from capsule_models import data as datasets
@@ -23,7 +26,7 @@ from capsule_models.world import World, find_device
 Line = dict[str, Any]  # of metrics.jsonl
 
 CHECKPOINT_SECONDS = 30.0  # between checkpoints, besides the one after each evaluation
-_FREE_ON_RESUME = {"epochs", "steps", "data_dir", "eval_every", "log_every"}
+_FREE_ON_RESUME = {"epochs", "steps", "data_dir", "eval_every", "log_every", "test_images"}
 
 
 def train(
@@ -52,8 +55,19 @@ def train(
         raise ModelsError(f"the images in {config.data_dir} are not those that {out} began with")
     task = build(config, subject, world)
     with run.claim(resume and stored is not None) if world.is_main else nullcontext():
+        if world.is_main:
+            print(_summary(task, data), flush=True)
         fit(task, data, run, until)
     return task
+
+
+def _summary(task: Task, data: Dataset) -> str:
+    parameters = sum(p.numel() for p in task.model.parameters())
+    classes = textwrap.shorten(", ".join(data.classes), 60, placeholder=" ...")
+    return (
+        f"{task.config.model}, {parameters:,} parameters, on {task.world.device}; "
+        f"{len(data.train):,} training and {len(data.test):,} test images of {classes}"
+    )
 
 
 def _resumed(run: Run, stored: Config, model: str, settings: Mapping[str, Any]) -> Config:
@@ -65,7 +79,11 @@ def _resumed(run: Run, stored: Config, model: str, settings: Mapping[str, Any]) 
 
 
 def load_data(config: Config) -> Dataset:
-    return datasets.load(config.dataset, Path(config.data_dir), config.pipeline.size, config.split)
+    data = datasets.load(config.dataset, Path(config.data_dir), config.pipeline.size, config.split)
+    if not config.test_images:
+        return data
+    order = torch.randperm(len(data.test), generator=torch.Generator().manual_seed(0))
+    return dataclasses.replace(data, test=data.test[order[: config.test_images]])
 
 
 def load(folder: Path | str, device: str = "auto") -> Task:

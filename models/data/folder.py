@@ -16,7 +16,8 @@ EXTENSIONS = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm"),
     *(".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
-TEST_FOLDERS = ("test", "val", "valid", "validation")
+TRAIN_FOLDERS = ("train", "training")
+TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 
 
 def read_image(path: Path, size: int) -> Tensor:
@@ -56,11 +57,16 @@ def _image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator
             yield path
 
 
+def _subfolders(folder: Path) -> list[Path]:
+    """Those with an image somewhere inside."""
+    above = frozenset({folder.resolve()})
+    return [p for p in _entries(folder) if p.is_dir() and any(_image_files(p, above))]
+
+
 def _by_class(folder: Path) -> dict[str, list[Path]]:
     """Each subfolder with images is a class; a folder without any is a single class."""
     above = frozenset({folder.resolve()})
-    found = {p.name: list(_image_files(p, above)) for p in _entries(folder) if p.is_dir()}
-    classes = {name: files for name, files in found.items() if files}
+    classes = {p.name: list(_image_files(p, above)) for p in _subfolders(folder)}
     if not classes and not (loose := list(_image_files(folder))):
         raise ModelsError(f"{folder} has no images ({', '.join(sorted(EXTENSIONS))})")
     return classes or {folder.name: loose}
@@ -73,19 +79,30 @@ def _read(files: dict[str, list[Path]], classes: list[str], size: int) -> Images
     return Images(pixels, torch.tensor([label for _, label in labelled]))
 
 
+def _layout(root: Path) -> tuple[Path, Path | None]:
+    """The folder that holds the training classes, and the one with the test classes, if any."""
+    parts = {p.name.lower(): p for p in _subfolders(root)}
+    trains, tests = (
+        [parts[n] for n in names if n in parts] for names in (TRAIN_FOLDERS, TEST_FOLDERS)
+    )
+    if not trains or (len(parts) > 1 and not tests):  # beside "car" and "bus", "train" is a class
+        return root, None
+    # A competition's test folder has no labels, and so no subfolders.
+    return trains[0], next((test for test in tests if _subfolders(test)), None)
+
+
 def folder(root: Path, size: int) -> Dataset:
     """`root/CLASS/*`, or `root/train/CLASS/*` beside `root/test/CLASS/*`."""
     if not root.is_dir():
         raise ModelsError(f"{root} is not a folder; --data-dir should name the images' folder")
-    parts = {p.name.lower(): p for p in _entries(root) if p.is_dir()}
-    files = _by_class(parts.get("train", root))
+    train_folder, test_folder = _layout(root)
+    files = _by_class(train_folder)
     classes = list(files)
     train = _read(files, classes, size)
-    tests = [parts[name] for name in TEST_FOLDERS if name in parts and "train" in parts]
-    if tests:
-        files = _by_class(tests[0])
+    if test_folder:
+        files = _by_class(test_folder)
         if unknown := sorted(files.keys() - set(classes)):
-            raise ModelsError(f"{tests[0]} has classes that {parts['train']} lacks: {unknown}")
+            raise ModelsError(f"{test_folder} has classes that {train_folder} lacks: {unknown}")
         test = _read(files, classes, size)
     else:
         train, test = train.hold_out()

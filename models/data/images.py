@@ -37,10 +37,10 @@ class Dataset:
 
     def fingerprint(self) -> int:
         """Tells a resumed run whether these are the images that it began with."""
-        return zlib.crc32(
-            self.train.pixels.contiguous().numpy(),
-            zlib.crc32(self.train.labels.contiguous().numpy()),
+        pixels, labels = (
+            x.contiguous().numpy().data for x in (self.train.pixels, self.train.labels)
         )
+        return zlib.crc32(pixels, zlib.crc32(labels))
 
 
 def resize(pixels: Tensor, size: int) -> Tensor:

@@ -230,6 +230,25 @@ def test_test_classes_are_matched_by_name(tmp_path):
         load("folder", tmp_path, 8)
 
 
+@pytest.mark.parametrize(
+    ("folders", "classes", "sizes"),
+    [
+        ("car train", ["car", "train"], (4, 2)),
+        ("training/a training/b testing/b", ["a", "b"], (6, 3)),
+        ("train/a train/b", ["a", "b"], (4, 2)),
+        ("train/a train/b test", ["a", "b"], (4, 2)),
+        ("train/a train/b test valid/a", ["a", "b"], (6, 3)),
+    ],
+)
+def test_folder_layouts(tmp_path, folders, classes, sizes):
+    for name in folders.split():
+        (tmp_path / name).mkdir(parents=True)
+        for i in range(3):
+            Image.new("L", (4, 4)).save(tmp_path / name / f"{i}.png")
+    data = load("folder", tmp_path, 4)
+    assert (data.classes, (len(data.train), len(data.test))) == (classes, sizes)
+
+
 def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     path = tmp_path / "image.png"
     Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save(path)

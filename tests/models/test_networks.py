@@ -43,7 +43,7 @@ def test_sizes_are_the_papers(model, settings, parameters):
         ("capsnet", {"reconstruction": True}),
         ("matrix-caps", {"iterations": 3}),
         ("matrix-caps", {"pose": "vector", "loss": "margin", "coordinates": False}),
-        ("matrix-caps", {"compete": "window", "loss": "cross-entropy"}),
+        ("matrix-caps", {"compete": "all", "class_gain": 0, "loss": "cross-entropy"}),
     ],
 )
 def test_loss_and_gradients_equal_the_references(model, settings):
@@ -62,6 +62,15 @@ def test_each_ablation_changes_the_loss():
     changes += [{"loss": "margin"}, {"loss": "cross-entropy"}]
     tasks = [build("matrix-caps", **TINY["matrix-caps"], **change) for change in changes]
     assert len({task.loss(batch(), 0)["loss"].item() for task in tasks}) == len(changes)
+
+
+@pytest.mark.parametrize(("dataset", "shape"), [("smallnorb", (2, 32, 32)), ("mnist", (1, 28, 28))])
+def test_a_new_network_starts_unsaturated_and_rewards_mass(dataset, shape):
+    network = build("matrix-caps", dataset).averaged
+    pose, activation = network.hidden(network.parts(torch.randn(2, *shape)))
+    scores = network.classes(pose, activation)[1]
+    assert scores.min() > 0.1 and scores.max() < 0.9
+    assert (network.classes(pose, activation * 1.5)[1] > scores).all()
 
 
 def test_the_margin_rises_and_stays():

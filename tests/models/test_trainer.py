@@ -242,3 +242,12 @@ def test_a_task_with_two_optimisers_and_a_penalty(tmp_path, monkeypatch):
     assert not any(final[name].equal(halfway[name]) for name in final)
     torchrun(toy_gan.__file__, tmp_path / "two")
     assert_same_run(tmp_path / "one", tmp_path / "two")
+
+
+def test_a_test_sample_is_the_same_for_every_seed():
+    first, second = (
+        trainer.load_data(recipes.configure("cnn", {"test_images": 50, "seed": seed})).test
+        for seed in (0, 1)
+    )
+    assert len(first) == 50
+    assert first.pixels.equal(second.pixels)
