@@ -9,7 +9,7 @@ namespace capsule {
 using Index = std::int64_t;
 
 // Raised with every change to this file, so that Python can refuse a stale binary.
-constexpr int kInterface = 1;
+constexpr int kInterface = 2;
 
 // The saved state holds a multiple of this many rows, so its size is the same on every device.
 constexpr int kRowPadding = 16;
@@ -53,18 +53,19 @@ struct Problem {
   const double* schedule;  // [iterations], on the host
 
   View children;     // [rows[0], *map, C, P*K], or with no weight the votes [*rows, C, J, P*D]
-  View weight;       // [T, J, K, D], contiguous and aligned to 16 bytes
+  View weight;       // [T, J, K, D]; for a GPU, contiguous and aligned to 16 bytes
   View activation;   // [rows[0], *map, C]
   View logits;       // [*rows, I, J]
   View coordinates;  // [I, P*D], constant
   View parameters;   // [J, Rule::kParameters]
   View output;       // [*rows, J, Rule::kOutputs]
   View couplings;    // [*rows, I, J]; a dual pass fills both its value and its tangent
-  void* saved;       // written by forward, read by backward
+  void* saved;       // written by forward for backward; with none, backward runs forward again
   std::size_t saved_bytes;
 
-  // Each is shaped like its namesake, but grad_parameters, which has row axes. Those of children
-  // and activation start as zeros on a map, where windows may overlap or leave gaps.
+  // Each is shaped like its namesake, but grad_parameters, which has row axes. grad_weight has no
+  // gaps. Those of children and activation start as zeros on a map, where windows may overlap or
+  // leave gaps.
   View grad_output, grad_couplings;
   View grad_children, grad_weight, grad_activation, grad_logits, grad_parameters;
 

@@ -104,41 +104,42 @@ def _only(wanted: list[bool], tensors: Any) -> list[Tensor | None]:
     return [x if want else None for x, want in zip(tensors, wanted, strict=True)]
 
 
-def _parse(call: Any) -> tuple[Inputs, Settings]:
-    return Inputs(*call[:-2]), Settings.unpack(*call[-2:])
+def _parse(arguments: Any) -> tuple[Inputs, Settings]:
+    return Inputs(*arguments[-8:-2]), Settings.unpack(*arguments[-2:])
 
 
-def _backward(wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
-    grad_output, grad_couplings, couplings, saved, *call = arguments
-    passes = Passes(*_parse(call))
-    return tuple(passes.backward(grad_output, grad_couplings, couplings, saved, wanted))
+def _fake_forward(*call: Any) -> tuple[Tensor, ...]:
+    layout = Layout(*_parse(call))
+    return *layout.outputs(), layout.state()
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(Passes(*_parse(arguments)).backward(*arguments[:5]))
 
 
 def _fake_backward(wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
-    inputs = _parse(arguments[-8:])[0]
+    inputs, settings = _parse(arguments)
+    layout = Layout(inputs, settings)
     return tuple(
-        inputs.children.new_empty(0) if x is None else x.new_empty(x.shape)
-        for x in _only(wanted, inputs[:GRADIENTS])
+        inputs.children.new_empty(0) if x is None else layout.gradient(name, x, x.dtype)
+        for name, x in zip(Inputs._fields, _only(wanted, inputs[:GRADIENTS]), strict=False)
     )
 
 
 def _double_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    wanted, grad_output, grad_couplings, *call = arguments[GRADIENTS:]
-    passes = Passes(*_parse(call), tangents=arguments[:GRADIENTS])
-    output, couplings, saved = passes.forward()
-    return output, couplings, *passes.backward(grad_output, grad_couplings, None, saved, wanted)
+    passes = Passes(*_parse(arguments), tangents=arguments[:GRADIENTS])
+    return tuple(passes.double_backward(*arguments[GRADIENTS : GRADIENTS + 3]))
 
 
 def _fake_double_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    outputs = Layout(*_parse(arguments[-8:])).outputs()[:2]
-    return *outputs, *_fake_backward(*arguments[GRADIENTS:])
+    return *Layout(*_parse(arguments)).outputs(), *_fake_backward(*arguments[GRADIENTS:])
 
 
 route = register(
     f"route({_CALL}) -> (Tensor, Tensor, Tensor)",
     Routing,
     lambda *call: Passes(*_parse(call)).forward(),
-    lambda *call: Layout(*_parse(call)).outputs(),
+    _fake_forward,
 )
 route_backward = register(
     f"route_backward({_UPSTREAM}, Tensor couplings, Tensor saved, {_CALL}) -> ({_GRADIENTS})",

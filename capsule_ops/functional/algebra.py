@@ -19,20 +19,15 @@ def beats_kernel(weight: Tensor, pairs: tuple[int, ...], settings: Settings) -> 
 
 
 def route_in_child_space(
-    u: Tensor,  # [..., I, K]
-    weight: Tensor,  # [1, J or 1, K, D]
-    activation: Tensor | None,
-    logits: Tensor | None,
-    bias: Tensor | None,
-    pairs: tuple[int, ...],
-    settings: Settings,
+    tensors: list, pairs: tuple[int, ...], settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """The output, and the couplings before the activation."""
+    u, weight, activation, logits, bias = tensors  # the weight is [1, J or 1, K, D]
     live = u, weight[0]
     held = (u.detach(), weight[0].detach()) if settings.detach_votes else live
     b = (u.new_zeros(()) if logits is None else logits).expand(pairs).mT  # [..., J, I]
     start = b if settings.accumulate else torch.zeros_like(b).masked_fill(b == -math.inf, -math.inf)
-    options = {"offset": settings.offset, "eps": settings.root_eps**2}
+    offset, eps = settings.offset, settings.root_eps**2
     query = None  # [..., J, K]
     for t in range(len(settings.schedule)):
         last = t == len(settings.schedule) - 1
@@ -43,8 +38,8 @@ def route_in_child_space(
         if bias is not None:
             s = s + bias
         if not last:
-            pulled = torch.einsum("...jd,jkd->...jk", squash(s, **options), matrices)
+            pulled = torch.einsum("...jd,jkd->...jk", squash(s, offset=offset, eps=eps), matrices)
             query = pulled if query is None or not settings.accumulate else query + pulled
             b = start + query @ children.mT
-    output = squash(s, **options) if settings.squash_output else s.contiguous()
+    output = squash(s, offset=offset, eps=eps) if settings.squash_output else s.contiguous()
     return output, c.mT.contiguous() if settings.return_couplings else c

@@ -7,11 +7,12 @@ from torch import Tensor
 from .. import _checks, reference
 from .._precision import cast, no_autocast, working_dtype
 from .._tracing import fx_leaf
-from ..autograd.routing import route
 from ..kernels.backends import fused
+from ..kernels.routing import Inputs
 from ..kernels.settings import CHILDREN, DYNAMIC, PARENTS, Settings
 from ..reference.dynamic import remove_children
 from . import algebra
+from .lowering import route
 
 
 @fx_leaf
@@ -82,19 +83,20 @@ def dynamic_routing(
         offset=squash_offset, root_eps=squash_eps**0.5,
     )  # fmt: skip
     if mask is not None:
-        u, logits, activation = remove_children(mask, u, weight is None, logits, activation)
+        u, removed, activation = remove_children(mask, u, weight is None, logits, activation)
+        # Among parents, a child that votes 0 changes nothing but its own couplings.
+        if over == CHILDREN or return_couplings or logits is not None:
+            logits = removed
 
     if weight is not None and algebra.beats_kernel(weight, pairs, settings):
         with no_autocast(u):
             tensors = cast(working_dtype(dtype), u, weight, activation, logits, bias)
-            output, couplings = algebra.route_in_child_space(*tensors, pairs, settings)
+            output, couplings = algebra.route_in_child_space(tensors, pairs, settings)
     else:
-        if weight is not None:  # copied here, if at all, so that backward need not copy it again
-            if weight.shape[1] != pairs[-1]:
-                weight = weight.expand(-1, pairs[-1], -1, -1)
-            weight = weight.contiguous()
-        inputs = u, weight, _broadcast(activation, pairs[:-1]), _broadcast(logits, pairs), bias
-        output, couplings, _ = route(*inputs, None, *settings.pack())
+        if weight is not None and weight.shape[1] != pairs[-1]:
+            weight = weight.expand(-1, pairs[-1], -1, -1)
+        activations, logits = _broadcast(activation, pairs[:-1]), _broadcast(logits, pairs)
+        output, couplings = route(Inputs(u, weight, activations, logits, bias, None), settings)
     if not return_couplings:
         return cast(dtype, output)[0]
     if activation is not None:

@@ -7,9 +7,10 @@ from .. import _checks, reference
 from .._checks import Pair, Temperature
 from .._precision import cast, working_dtype
 from .._tracing import fx_leaf
-from ..autograd.routing import route
 from ..kernels.backends import fused
+from ..kernels.routing import Inputs
 from ..kernels.settings import EM, PARENTS, WINDOWS, Settings
+from .lowering import route
 
 
 @fx_leaf
@@ -153,15 +154,9 @@ def _route(
     J, P, D = beta_a.shape[0], pose.shape[-2], (pose if weight is None else weight).shape[-1]
     beta_a, beta_u = cast(working_dtype(dtype), beta_a, beta_u)
     betas = torch.cat([beta_u.reshape(J, -1).expand(J, P * D), beta_a[:, None]], 1)
-    output, couplings, _ = route(
-        pose.flatten(-2),
-        None if weight is None else weight.contiguous(),
-        activation,
-        None,
-        betas,
-        None if coordinates is None else coordinates.detach().flatten(1),
-        *settings.pack(),
-    )
+    constant = None if coordinates is None else coordinates.detach().flatten(1)
+    inputs = Inputs(pose.flatten(-2), weight, activation, None, betas, constant)
+    output, couplings = route(inputs, settings)
     mean, activation = output.to(dtype).split((P * D, 1), -1)
     parents = mean.unflatten(-1, (P, D)).contiguous(), activation.squeeze(-1).contiguous()
     return (*parents, couplings.detach().to(dtype)) if settings.return_couplings else parents

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-INTERFACE = 1  # kInterface in csrc/problem.h
+INTERFACE = 2  # kInterface in csrc/problem.h
 REINSTALL = "run `pip install .` in the capsule-ops checkout"
 
 

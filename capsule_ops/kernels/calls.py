@@ -23,7 +23,7 @@ class Call:
         """Passes x, whose first `row_axes` axes are made three."""
         if x is None:
             return
-        if row_axes > 3:  # an output is contiguous, so this never copies one
+        if row_axes > 3:  # outputs are laid out so that this never copies one
             x = x.flatten(2, row_axes - 1)
             tangent = None if tangent is None else tangent.flatten(2, row_axes - 1)
         if tangent is not None and tangent.stride() != x.stride():

@@ -1,5 +1,6 @@
 """Allocates for the routing kernels and calls them. One set of passes serves every rule."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,20 +60,33 @@ class Layout:
     def empty(self, *sizes: int) -> Tensor:
         return self.inputs.children.new_empty(sizes, dtype=self.dtype)
 
-    def outputs(self, dual: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Room for the output, the couplings (empty unless asked for) and the saved state."""
-        fields = rule_fields(self.settings.rule, self.P * self.D)
-        rows = 1
-        for size in self.rows:
-            rows = rows * size
-        softmaxes = self.J if self.settings.over == CHILDREN else self.I
-        state = len(self.settings.schedule) * (self.J * fields.kept + 2 * softmaxes)
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        """Room for the output, and for the couplings, which are empty unless asked for."""
+        entries = rule_fields(self.settings.rule, self.P * self.D).outputs
         pairs = (*self.rows, self.I, self.J) if self.settings.return_couplings else (0,)
-        return (
-            self.empty(*self.rows, self.J, fields.outputs),
-            self.empty(*pairs),
-            self.empty((rows + ROW_PADDING - 1) // ROW_PADDING * ROW_PADDING * state * (1 + dual)),
-        )
+        return self.empty(*self.rows, self.J, entries), self.empty(*pairs)
+
+    def state(self) -> Tensor:
+        """Room for what forward saves: `kept` and `norms` in csrc/engine/job.h."""
+        if not self.settings.save:
+            return self.empty(0)
+        kept = rule_fields(self.settings.rule, self.P * self.D).kept
+        softmaxes = self.J if self.settings.over == CHILDREN else self.I
+        rows = (math.prod(self.rows) + ROW_PADDING - 1) // ROW_PADDING * ROW_PADDING
+        return self.empty(rows * len(self.settings.schedule) * (self.J * kept + 2 * softmaxes))
+
+    def gradient(self, name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Room for an input's gradient, in a layout that the kernels and autograd both like."""
+        n = len(self.rows)
+        if name == "logits":  # rows last, so that the kernels store whole vectors
+            return x.new_empty((self.I, self.J, *self.rows), dtype=dtype).movedim(
+                (0, 1), (n, n + 1)
+            )
+        if name == "weight" or (name == "children" and n <= 3):
+            return torch.empty_like(x, dtype=dtype)
+        if name == "children":  # `Call.view` must be able to merge the row axes without a copy
+            return torch.empty_like(x.flatten(2, n - 1), dtype=dtype).view(x.shape)
+        return x.new_empty(x.shape, dtype=dtype)
 
 
 class Passes(Layout):
@@ -95,54 +109,80 @@ class Passes(Layout):
         self.row_axes = n = len(self.rows)
         values = cast(self.dtype, *inputs)
         slopes = cast(self.dtype, *(tangents or [None] * GRADIENTS), None)
-        values[1], slopes[1] = _packed(values[1]), _packed(slopes[1])
+        if self.backend.target == "cuda":
+            values[1], slopes[1] = _packed(values[1]), _packed(slopes[1])
         for name, x, tangent, axes in zip(
             Inputs._fields, values, slopes, (n, 3, n, n, 3, 3), strict=True
         ):
             call.view(name, x, axes, tangent)
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
-        output, couplings, saved = self.outputs(self.dual)
-        tangent = torch.empty_like(couplings) if self.dual else None
-        self.call.view("output", output, self.row_axes)
-        if self.settings.return_couplings:
-            self.call.view("couplings", couplings, self.row_axes, tangent)
-        if self.rows.numel() % ROW_PADDING and not self.dual:
+        output, couplings = self._bind_outputs()
+        saved = self.state()
+        if self.rows.numel() % ROW_PADDING:
             saved.zero_()  # the kernels may leave padding unwritten, and it is an op's output
         self._run(saved, backward=False)
-        if self.dual and self._saturates(self.inputs.children):
-            output = saturate_float16(output)
-        return output, couplings if tangent is None else tangent, saved
+        return output, couplings, saved
 
     def backward(
         self,
+        wanted: Sequence[bool],
         grad_output: Tensor,
         grad_couplings: Tensor | None,
-        couplings: Tensor | None,  # None: those that `forward` has just made
+        couplings: Tensor,
         saved: Tensor,
-        wanted: Sequence[bool],
     ) -> list[Tensor]:
-        call, n, inputs = self.call, self.row_axes, self.inputs
-        call.view("grad_output", grad_output.to(self.dtype), n)
         if grad_couplings is not None:
-            call.view("grad_couplings", grad_couplings.to(self.dtype), n)
-            call.view("couplings", couplings, n)
-        gradients = []
-        for name, x, want in zip(Inputs._fields, inputs, wanted, strict=False):
+            # With no saved state forward runs again, and must not write over its old output.
+            own = couplings if saved.numel() else torch.empty_like(couplings)
+            self.call.view("couplings", own, self.row_axes)
+        return self._gradients(wanted, grad_output, grad_couplings, saved)
+
+    def double_backward(
+        self, wanted: Sequence[bool], grad_output: Tensor, grad_couplings: Tensor | None
+    ) -> list[Tensor]:
+        output, couplings = self._bind_outputs()
+        gradients = self._gradients(wanted, grad_output, grad_couplings, self.empty(0))
+        if self._saturates(self.inputs.children):
+            output = saturate_float16(output)
+        return [output, couplings, *gradients]
+
+    def _bind_outputs(self) -> tuple[Tensor, Tensor]:
+        output, couplings = self.outputs()
+        self.call.view("output", output, self.row_axes)
+        if self.settings.return_couplings and self.dual:
+            self.call.view("couplings", torch.empty_like(couplings), self.row_axes, couplings)
+        elif self.settings.return_couplings:
+            self.call.view("couplings", couplings, self.row_axes)
+        return output, couplings
+
+    def _gradients(
+        self,
+        wanted: Sequence[bool],
+        grad_output: Tensor,
+        grad_couplings: Tensor | None,
+        saved: Tensor,
+    ) -> list[Tensor]:
+        call, n = self.call, self.row_axes
+        grad_output, grad_couplings = cast(self.dtype, grad_output, grad_couplings)
+        call.view("grad_output", grad_output, n)
+        call.view("grad_couplings", grad_couplings, n)
+        found = {}
+        for name, x, want in zip(Inputs._fields, self.inputs, wanted, strict=False):
             if x is None or not want:
-                gradients.append(inputs.children.new_empty(0))
                 continue
-            gradient = self.empty(*(self.rows if name == "parameters" else ()), *x.shape)
+            if name == "parameters":  # one for each row, to be summed
+                gradient = self.empty(*self.rows, *x.shape)
+            else:
+                gradient = self.gradient(name, x, self.dtype)
             if 0 in self.rows or (self.settings.window and name in ("children", "activation")):
                 gradient.zero_()
             call.view("grad_" + name, gradient, 3 if name == "weight" else n)
-            gradients.append(gradient)
+            found[name] = gradient, x
         self._run(saved, backward=True)
         return [
-            self._narrow(name, gradient, x) if x is not None and want else gradient
-            for name, gradient, x, want in zip(
-                Inputs._fields, gradients, inputs, wanted, strict=False
-            )
+            self._narrow(name, *found[name]) if name in found else self.inputs.children.new_empty(0)
+            for name in Inputs._fields[:GRADIENTS]
         ]
 
     def _narrow(self, name: str, gradient: Tensor, x: Tensor) -> Tensor:
@@ -151,7 +191,9 @@ class Passes(Layout):
         # Elsewhere an overflow stays infinite, for a loss scaler to see.
         if (self.dual or name == "activation") and self._saturates(x):
             gradient = saturate_float16(gradient)
-        return gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)
+        if gradient.dtype == x.dtype:
+            return gradient
+        return self.gradient(name, x, x.dtype).copy_(gradient)
 
     def _saturates(self, x: Tensor) -> bool:
         return self.settings.rule == EM and x.dtype == torch.float16
@@ -163,7 +205,7 @@ class Passes(Layout):
         # Recomputation and offloading may hand the state back at any address.
         if saved.data_ptr() % 64 or not saved.is_contiguous():
             saved = saved.clone(memory_format=torch.contiguous_format)
-        call.fields.update(saved=saved.data_ptr(), saved_bytes=saved.nbytes)
+        call.fields.update(saved=saved.data_ptr() if saved.numel() else 0, saved_bytes=saved.nbytes)
         if not saved.is_cuda:
             route(target, call.fields, backward, call.allocate)
             return

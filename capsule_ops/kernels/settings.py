@@ -1,7 +1,7 @@
 """A routing call's options, in the form that the kernels read: see csrc/problem.h."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 DYNAMIC, EM = range(2)  # RuleName
 PARENTS, CHILDREN, WINDOWS = range(3)  # Over
@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     accumulate: int = True
     cosine: int = False
     squash_output: int = True
+    save: int = True  # whether forward keeps its state; if not, a backward runs it again
     # Numbers:
     initial_coupling: float = -1.0
     offset: float = 1.0
@@ -40,9 +41,9 @@ class Settings(NamedTuple):
 
     def pack(self) -> tuple[list[int], list[float]]:
         """A torch op takes only plain lists."""
-        integers = [self.rule, *self[_INTEGERS], *self.window]
-        numbers = [*self[_NUMBERS], *self.schedule]
-        return [int(x) for x in integers], [float(x) for x in numbers]  # type: ignore[arg-type]
+        values: tuple[Any, ...] = self
+        integers = [self.rule, *values[_INTEGERS], *self.window]
+        return [int(x) for x in integers], [float(x) for x in (*values[_NUMBERS], *self.schedule)]
 
     @staticmethod
     def unpack(integers: Sequence[int], numbers: Sequence[float]) -> "Settings":
@@ -52,4 +53,4 @@ class Settings(NamedTuple):
         )
 
 
-_INTEGERS, _NUMBERS = slice(2, 9), slice(9, 15)
+_INTEGERS, _NUMBERS = slice(2, 10), slice(10, 16)

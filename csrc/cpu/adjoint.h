@@ -39,10 +39,11 @@ struct AdjointWorker {
   // `fresh`: this is the first unit to reach these weights' gradient.
   void operator()(Index bundle, Span span, Scalar* d_weights, bool fresh) const {
     const Problem& p = job.p;
-    const int groups = least<Index>(kBundle, job.groups - bundle * kBundle), H = job.H();
+    const Range range = job.groups.piece(bundle, kBundle);
+    const int groups = range.size(), H = job.H();
     const Index tile = C::B * job.E();
     for (int g = 0; g < groups; ++g) {
-      rows[g] = Rows<C::L>(p.rows, bundle * kBundle + g);
+      rows[g] = Rows<C::L>(p.rows, range.begin + g);
       new (pairs + g) Pairs<C>(job, rows[g], span);
       stage_children(job, rows[g], span, children + g * tile);
       for (Index e = 0; e < tile; ++e) d_children[g * tile + e] = 0;
@@ -59,7 +60,7 @@ struct AdjointWorker {
         }
       }
       for (int b = 0; d_weights && b < span.count; ++b) {
-        weight_gradient(b, groups, d_weights + source.matrix(b, j), fresh);
+        weight_gradient(b, groups, d_weights + source.matrix(p.grad_weight, b, j), fresh);
       }
     }
     for (int g = 0; g < groups; ++g) write(rows[g], span, d_children + g * tile, d_activations[g]);
@@ -69,6 +70,7 @@ struct AdjointWorker {
   CAPSULE_KERNEL void weight_gradient(int b, int groups, Scalar* d_matrix, bool fresh) const {
     constexpr int MB = 2, NB = 4, L = C::L, kBlocks = ceil_div(MB * NB, L);
     const int P = C::Shape::P(job.p), K = C::Shape::K(job.p), D = C::Shape::D(job.p);
+    const Index row = job.p.grad_weight.stride[2], column = job.p.grad_weight.stride[3];
     for (int k0 = 0; k0 < K; k0 += MB) {
       for (int d0 = 0; d0 < D; d0 += NB) {
         // As in blocked_product, a block that hangs over an edge repeats it.
@@ -96,12 +98,14 @@ struct AdjointWorker {
         CAPSULE_UNROLL
         for (int m = 0; m < MB; ++m) {
           if (m > last_k) break;
-          Scalar* to = d_matrix + Index(k0 + m) * D + d0;
-          if (last_d >= NB - 1) {
+          Scalar* to = d_matrix + (k0 + m) * row + d0 * column;
+          if (column == 1 && last_d >= NB - 1) {
             auto line = Lanes<Scalar, NB>::load(totals + m * NB);
             (fresh ? line : line + line.load(to)).store(to);
           } else {
-            for (int n = 0; n <= last_d; ++n) to[n] = totals[m * NB + n] + (fresh ? 0 : to[n]);
+            for (int n = 0; n < NB && n <= last_d; ++n, to += column) {
+              *to = totals[m * NB + n] + (fresh ? 0 : *to);
+            }
           }
         }
       }

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cpu/adjoint.h"
+#include "cpu/row_owners.h"
 #include "cpu/threads.h"
+#include "engine/route.h"
 
 namespace capsule::CAPSULE_TARGET {
 
@@ -16,25 +18,35 @@ struct Cpu {
   Job<C>& job;
   int workers;
   Index bundles;
-  AdjointPlan<C> plan;
+  AdjointPlan<C> plan{};
   char* scratch;  // [workers, scratch_bytes]
   std::size_t scratch_bytes;
 
+  static std::size_t run(const Problem& p, bool backward, void* workspace) {
+    if (RowOwners<C> owners(p); owners.suits()) {
+      return owners.run(workspace, [&](const Problem& part, Range groups, void* memory) {
+        return route<C, Cpu>(part, groups, backward, memory);
+      });
+    }
+    return route<C, Cpu>(p, all_groups<C>(p), backward, workspace);
+  }
+
   Cpu(Job<C>& job, Arena& arena, bool backward) : job(job) {
-    const double entries = double(job.groups) * C::L * job.I * job.p.J * job.H();
+    const Index groups = job.groups.size();
+    const double entries = double(groups) * C::L * job.I * job.p.J * job.H();
     workers = entries < kEntriesForThreads ? 1 : job.p.workers;
     const Index tasks = workers > 1 ? 4 * workers : 1;  // spare ones even out the finish
     // Splitting the children, unlike the rows, reads no weight twice.
-    bundles = ceil_div(job.groups, kBundle);
+    bundles = ceil_div(groups, kBundle);
     const Index splits = least<Index>(ceil_div(tasks, bundles), ceil_div(job.tiles(), kChunk));
-    bundles = most(bundles, least(job.groups, ceil_div(tasks, splits)));
+    bundles = most(bundles, least(groups, ceil_div(tasks, splits)));
     job.reserve(arena, splits, backward);
 
     Arena for_sweep{nullptr}, for_adjoint{nullptr};
     Team<C>(job, for_sweep), AdjointWorker<C>(job, for_adjoint);
     scratch_bytes = most(for_sweep.used, for_adjoint.used);
     scratch = arena.take<char>(workers * scratch_bytes);
-    if (backward) plan = {job, arena, ceil_div(job.groups, AdjointWorker<C>::kBundle), tasks};
+    if (backward) plan = {job, arena, ceil_div(groups, AdjointWorker<C>::kBundle), tasks};
   }
 
   void sweep(auto pass) const {
@@ -42,8 +54,8 @@ struct Cpu {
       Arena own{scratch + worker * scratch_bytes};
       Team<C> team(job, own);
       const int split = task % job.splits;
-      const Range groups(job.groups, bundles, task / job.splits);
-      const Range tiles(job.tiles(), job.splits, split);
+      const Range groups = job.groups.part(task / job.splits, bundles);
+      const Range tiles = Range{0, job.tiles()}.part(split, job.splits);
       for (Index chunk = tiles.begin; chunk < tiles.end; chunk += kChunk) {
         for (Index g = groups.begin; g < groups.end; ++g) {
           const Rows<C::L> rows(job.p.rows, g);
@@ -58,17 +70,17 @@ struct Cpu {
   }
 
   void each_parent(auto step) const {
-    const Index parts = least<Index>(job.p.J, ceil_div(workers, job.groups));
-    in_parallel(workers, job.groups * parts, [&](Index task, int) {
-      const Rows<C::L> rows(job.p.rows, task / parts);
-      const Range parents(job.p.J, parts, task % parts);
+    const Index parts = least<Index>(job.p.J, ceil_div(workers, job.groups.size()));
+    in_parallel(workers, job.groups.size() * parts, [&](Index task, int) {
+      const Rows<C::L> rows(job.p.rows, job.groups.begin + task / parts);
+      const Range parents = Range{0, job.p.J}.part(task % parts, parts);
       for (Index j = parents.begin; j < parents.end; ++j) step(job, rows, j);
     });
   }
 
   void each(Index count, auto step) const {
     in_parallel(workers, workers, [&](Index part, int) {
-      const Range range(count, workers, part);
+      const Range range = Range{0, count}.part(part, workers);
       for (Index n = range.begin; n < range.end; ++n) step(job, n);
     });
   }

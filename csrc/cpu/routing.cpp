@@ -1,6 +1,5 @@
 // Compiled once for each CAPSULE_TARGET, CAPSULE_RULE and CAPSULE_SCALAR.
 #include "cpu/device.h"
-#include "engine/route.h"
 #include "rules/dynamic.h"
 #include "rules/em.h"
 
@@ -15,8 +14,9 @@ template <class Algorithm, class Scalar>
 std::size_t routing(const Problem& p, bool backward, void* workspace) {
   if constexpr (CAPSULE_TUNED && sizeof(Scalar) == 4) {
     using Tuned = typename Algorithm::Tuned;
-    if (Tuned::fits(p))
+    if (Tuned::fits(p)) {
       return route_as<Algorithm, Tuned, Scalar, Cpu, Pick>(p, backward, workspace);
+    }
   }
   return route_as<Algorithm, AnyShape, Scalar, Cpu, Pick>(p, backward, workspace);
 }

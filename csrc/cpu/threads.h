@@ -23,7 +23,12 @@ struct FlushDenormals {
 
 // Runs task(n, worker) for each n below count. No result may depend on which worker that is.
 void in_parallel(int workers, Index count, auto task) {
-#pragma omp parallel num_threads(workers) if (workers > 1 && count > 1)
+  if (workers == 1 || count == 1) {
+    [[maybe_unused]] FlushDenormals flush;
+    for (Index n = 0; n < count; ++n) task(n, 0);
+    return;
+  }
+#pragma omp parallel num_threads(workers)
   {
     [[maybe_unused]] FlushDenormals flush;
     int worker = 0;

@@ -56,7 +56,8 @@ CAPSULE_FN void weight_gradient(const Problem& p, auto child, auto d_vote,
     }
     const auto total = sum_each(sums, thread);
     const int e = first + thread.row;
-    if (e < K * D) d_matrix[e] = fresh ? total : d_matrix[e] + total;
+    const Index at = e / D * p.grad_weight.stride[2] + e % D * p.grad_weight.stride[3];
+    if (e < K * D) d_matrix[at] = fresh ? total : d_matrix[at] + total;
   }
 }
 
@@ -90,7 +91,7 @@ CAPSULE_FN void adjoint_unit(const Job<C>& job, const AdjointScratch<C>& scratch
       if (!d_weights || b >= span.count) continue;
       weight_gradient<C>(
           p, source.children + b * E, [&](int h) { return d_votes[h][b]; },
-          d_weights + source.matrix(b, j), fresh);
+          d_weights + source.matrix(p.grad_weight, b, j), fresh);
     }
     if constexpr (Shape::kFixed) break;
   }

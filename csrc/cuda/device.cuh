@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/adjoint.cuh"
+#include "engine/route.h"
 
 namespace capsule::CAPSULE_TARGET {
 
@@ -12,14 +13,14 @@ template <class C, class Pass>
 __global__ void __launch_bounds__(kBlock)
     sweep_kernel(const __grid_constant__ Job<C> job,
                  const __grid_constant__ SweepScratch<C> scratch, Pass pass) {
-  const Index bundles = job.groups / kRowThreads;
+  const Index bundles = job.groups.size() / kRowThreads;
   for (Index task = blockIdx.x; task < bundles * job.splits; task += gridDim.x) {
     // Neighbouring blocks read the same weights.
     const int split = task / bundles;
     const Rows<C::L> rows(job.p.rows, task % bundles * kRowThreads + Thread().row);
     Team<C> team(job, scratch, split, rows.group);
     team.parents([&](int, auto own) { pass.start(job, own.sums); });
-    const Range tiles(job.tiles(), job.splits, split);
+    const Range tiles = Range{0, job.tiles()}.part(split, job.splits);
     for (int n = tiles.begin; n < tiles.end; ++n) pass(job, team, rows, job.tile(n));
     team.save_sums();
   }
@@ -71,13 +72,18 @@ struct Gpu {
   Index sweep_blocks, adjoint_blocks;
   SweepScratch<C> sweep_scratch;
   AdjointScratch<C> adjoint_scratch;
-  AdjointPlan<C> plan;
+  AdjointPlan<C> plan{};
+
+  static std::size_t run(const Problem& p, bool backward, void* workspace) {
+    return route<C, Gpu>(p, all_groups<C>(p), backward, workspace);
+  }
 
   Gpu(Job<C>& job, Arena& arena, bool backward) : job(job) {
     seats = least<Index>(kSeats, ceil_div(job.p.J, kSeatsInWarp) * kSeatsInWarp);
     // About 512 threads for each multiprocessor. A fixed shape has no scratch to limit its grid.
     const Index wanted = job.p.workers * Index(2 * kSeats / seats);
-    const Index bundles = job.groups / kRowThreads, limit = C::Shape::kFixed ? 1 << 30 : wanted;
+    const Index bundles = job.groups.size() / kRowThreads,
+                limit = C::Shape::kFixed ? 1 << 30 : wanted;
     const Index splits = least(ceil_div(wanted, bundles), ceil_div(job.I, kLeastChildren));
     job.reserve(arena, least<Index>(splits, job.tiles()), backward);
     sweep_blocks = least(bundles * job.splits, limit);
@@ -105,7 +111,7 @@ struct Gpu {
 
   template <class Step>
   void each_parent(Step step) const {
-    each(job.groups * job.p.J, ForParent<C, Step>{step});
+    each(job.groups.size() * job.p.J, ForParent<C, Step>{step});
   }
 
   template <class Kernel, class... Arguments>

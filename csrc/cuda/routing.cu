@@ -1,6 +1,5 @@
 // Compiled once for each CAPSULE_RULE and CAPSULE_SCALAR.
 #include "cuda/device.cuh"
-#include "engine/route.h"
 #include "rules/dynamic.h"
 #include "rules/em.h"
 

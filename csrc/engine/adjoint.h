@@ -99,7 +99,7 @@ struct AdjointPlan {
   }
 
   CAPSULE_HOST_FN Index tasks() const { return Index(tiles) * splits; }
-  CAPSULE_FN Range units_of(Index task) const { return {units, splits, task / tiles}; }
+  CAPSULE_FN Range units_of(Index task) const { return Range{0, units}.part(task / tiles, splits); }
   CAPSULE_FN Index bundle(const Job<C>& job, Index unit) const { return unit / (job.p.C / types); }
   CAPSULE_FN Span span(const Job<C>& job, Index task, Index unit) const {
     int type = task % tiles * C::B, repeat = unit % (job.p.C / types);

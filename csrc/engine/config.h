@@ -19,8 +19,11 @@ struct Shape {
   static CAPSULE_HOST_FN int P(const Problem& p) { return kFixed ? P_ : p.P; }
   static CAPSULE_HOST_FN int K(const Problem& p) { return kFixed ? K_ : p.K; }
   static CAPSULE_HOST_FN int D(const Problem& p) { return kFixed ? D_ : p.D; }
+  // The compiler knows the strides of a matrix too: it is stored by rows or by columns.
   static bool fits(const Problem& p) {
-    return p.weight.data && p.P == P_ && p.K == K_ && p.D == D_;
+    const Index row = p.weight.stride[2], column = p.weight.stride[3];
+    return p.weight.data && p.P == P_ && p.K == K_ && p.D == D_ &&
+           ((row == D_ && column == 1) || (row == 1 && column == K_));
   }
 };
 using AnyShape = Shape<0, 0, 0>;
@@ -33,12 +36,11 @@ struct Config {
   using Scalar = Scalar_;
   static constexpr bool kDual = Dual_;
   static constexpr int L = L_, B = B_, kStep = Step_;
+  static constexpr bool kOnGpu = kStep > 1;
   static_assert(kRowPadding % (L * kStep) == 0);
 
-  template <int Rows>
-  using Number = std::conditional_t<kDual, Dual<Lanes<Scalar, Rows>>, Lanes<Scalar, Rows>>;
   using Plain = Lanes<Scalar, L>;
-  using N = Number<L>;
+  using N = std::conditional_t<kDual, Dual<Plain>, Plain>;
   using Tile = CAPSULE_TARGET::Tile<N, B>;
   using Rule = typename Algorithm::template Rule<N, Tile>;
 };

@@ -134,7 +134,9 @@ struct Finish {
     for (int s = 1; s < job.splits; ++s) job.rule().merge(sums, job.sums(s, g, j));
     job.rule().finish(it, sums, parameters_of(job, j), job.kept(most(it.t - 1, 0), g, j),
                       job.kept(it.t, g, j));
-    if (it.last) write_parent<C>(job.p.output, rows, j, job.size(C::Algorithm::kOutputs), sums);
+    if (it.last && job.p.output.data) {
+      write_parent<C>(job.p.output, rows, j, job.size(C::Algorithm::kOutputs), sums);
+    }
   }
 
   // Ends the online softmax over children.

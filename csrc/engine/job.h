@@ -18,25 +18,44 @@ struct Arena {
   }
 };
 
+struct Range {
+  Index begin, end;
+
+  CAPSULE_HOST_FN Index size() const { return end - begin; }
+  // The n-th of `parts` nearly equal pieces.
+  CAPSULE_HOST_FN Range part(Index n, Index parts) const {
+    return {begin + size() * n / parts, begin + size() * (n + 1) / parts};
+  }
+  // The n-th piece of `length`; the last may be shorter.
+  CAPSULE_HOST_FN Range piece(Index n, Index length) const {
+    return {begin + n * length, least(begin + (n + 1) * length, end)};
+  }
+};
+
 // [layers, groups, items, fields] of numbers, with each Step groups interleaved.
 template <class C>
 struct Table {
   typename C::N* data;
-  Index groups, items, fields;
+  Index first, groups, items, fields;
 
   Table() = default;
-  Table(Arena& arena, Index layers, Index groups, Index items, Index fields)
-      : data(arena.take<typename C::N>(layers * groups * items * fields)),
-        groups(groups),
+  Table(Arena& arena, Index layers, Range held, Index items, Index fields)
+      : data(arena.take<typename C::N>(layers * held.size() * items * fields)),
+        first(held.begin),
+        groups(held.size()),
         items(items),
         fields(fields) {}
 
   CAPSULE_FN Slots<typename C::N, C::kStep> operator()(int layer, Index group, int item) const {
-    Index lane = std::uint64_t(group) % C::kStep;
-    return {data + ((layer * groups + group - lane) * items + Index(item) * C::kStep) * fields +
-            lane};
+    Index lane = std::uint64_t(group) % C::kStep, block = layer * groups + group - lane - first;
+    return {data + (block * items + Index(item) * C::kStep) * fields + lane};
   }
 };
+
+template <class C>
+Range all_groups(const Problem& p) {
+  return {0, ceil_div(p.rows[0] * p.rows[1] * p.rows[2], C::L * C::kStep) * C::kStep};
+}
 
 template <class C>
 struct Job {
@@ -45,7 +64,7 @@ struct Job {
 
   Problem p;
   int I;
-  Index groups;
+  Range groups;  // all of them, or one thread's share
 
   // Saved by forward, with a layer for each iteration:
   Table<C> kept;   // the rule's state of each parent
@@ -57,15 +76,15 @@ struct Job {
   Table<C> slopes;  // [iterations]: the rule's gradients of each parent
   Table<C> means;   // [iterations]: of each softmax, the sum of c * d c
 
-  explicit Job(const Problem& problem) : p(problem), I(p.kernel[0] * p.kernel[1] * p.C) {
-    groups = ceil_div(p.rows[0] * p.rows[1] * p.rows[2], C::L * C::kStep) * C::kStep;
-    Arena saved{p.saved};
-    kept = {saved, p.iterations, groups, p.J, size(Algorithm::kKept)};
-    norms = {saved, p.iterations, groups, softmaxes(), 2};
-    if (saved.used > p.saved_bytes) refuse("the saved state is too small for this problem");
-  }
+  Job(const Problem& problem, Range groups)
+      : p(problem), I(p.kernel[0] * p.kernel[1] * p.C), groups(groups) {}
 
   void reserve(Arena& arena, int child_splits, bool backward) {
+    Arena saved{p.saved}, &home = p.saved ? saved : arena;
+    const Range held = p.saved ? all_groups<C>(p) : groups;
+    kept = {home, p.iterations, held, p.J, size(Algorithm::kKept)};
+    norms = {home, p.iterations, held, softmaxes(), 2};
+    if (saved.used > p.saved_bytes) refuse("the saved state is too small for this problem");
     splits = child_splits;
     sums = {arena, splits, groups, p.J, sum_fields(H())};
     slopes = {arena, backward ? p.iterations : 0, groups, p.J, size(Algorithm::kSlopes)};
@@ -94,7 +113,7 @@ struct Job {
   }
 
   // A sweep's tiles.
-  CAPSULE_HOST_FN int tiles() const { return I / p.C * int(ceil_div(p.C, C::B)); }
+  CAPSULE_HOST_FN int tiles() const { return p.kernel[0] * p.kernel[1] * int(ceil_div(p.C, C::B)); }
   CAPSULE_FN Span tile(int n) const {
     int each = ceil_div(p.C, C::B), channel = n % each * C::B;
     return span(n / each, channel, p.C - channel);
@@ -103,13 +122,6 @@ struct Job {
     return {position / p.kernel[1], position % p.kernel[1], channel, position * p.C + channel,
             least(count, C::B)};
   }
-};
-
-// The part-th of `parts` nearly equal ranges that cover [0, count).
-struct Range {
-  Index begin, end;
-  CAPSULE_FN Range(Index count, Index parts, Index part)
-      : begin(count * part / parts), end(count * (part + 1) / parts) {}
 };
 
 }  // namespace capsule::CAPSULE_TARGET

@@ -84,7 +84,8 @@ struct Pairs {
     const Problem& p = job.p;
     Tile score = t ? job.rule().score(job.kept(t - 1, rows.group, j), reader(votes)) : Tile(0);
     if (p.logits.data) {
-      Tile logits = load_pairs(p.logits, rows.real_in(p.logits), j);
+      Tile logits =
+          same_for_all_rows(p.logits) ? load_shared(p.logits, j) : load_pairs(p.logits, j);
       // Agreements that replace the logits leave only the removals.
       score = score + (t && !p.accumulate ? if_less(logits, kLowest, logits, 0) : logits);
     }
@@ -108,12 +109,23 @@ struct Pairs {
     const View& upstream = job.p.grad_couplings;
     Tile d = d_weight * activation;
     if (!upstream.data || t < job.p.iterations - 1) return d;
-    return d + load_pairs(upstream, rows.real_in(upstream), j);
+    return d + load_pairs(upstream, j);
   }
 
-  CAPSULE_KERNEL Tile load_pairs(const View& view, const Cursor<C::L>& at, int j) const {
+  static CAPSULE_FN bool same_for_all_rows(const View& view) {
+    return !(view.stride[0] | view.stride[1] | view.stride[2]);
+  }
+
+  CAPSULE_FN Tile load_shared(const View& view, int j) const {
     return each_child(
-        [&](int b) { return load<C>(view, at, pair_offset(view, span.first + b, j)); });
+        [&](int b) { return load_constant<C>(view, pair_offset(view, span.first + b, j)); });
+  }
+
+  CAPSULE_KERNEL Tile load_pairs(const View& view, int j) const {
+    const Cursor<C::L> at = rows.real_in(view);
+    Tile x = 0;
+    for_each_child([&](int b) { x[b] = load<C>(view, at, pair_offset(view, span.first + b, j)); });
+    return x;
   }
 
   CAPSULE_KERNEL void store_couplings(int j, Tile x) const {
@@ -126,7 +138,9 @@ struct Pairs {
     const View& view = job.p.grad_logits;
     Cursor<C::L> at = rows.real_in(view);
     for_each_child([&](int b) {
-      store_lanes(view.data, at, pair_offset(view, span.first + b, j), result(x[b]));
+      write_run(static_cast<typename C::Scalar*>(view.data), at,
+                Run{pair_offset(view, span.first + b, j), 0, 1}, false,
+                [&](int) { return result(x[b]); });
     });
   }
 };

@@ -7,45 +7,57 @@
 
 namespace capsule::CAPSULE_TARGET {
 
-template <class C, template <class> class Device>
-std::size_t route(const Problem& p, bool backward, void* workspace) {
-  Job<C> job(p);
-  Arena arena{workspace};
-  Device<C> device(job, arena, backward);
-  if (!workspace) return arena.used;
+template <class C>
+Iteration iteration(const Job<C>& job, int t) {
+  return {t, t == 0, t == job.p.iterations - 1, job.p.schedule[t]};
+}
 
-  auto iteration = [&](int t) {
-    return Iteration{t, t == 0, t == p.iterations - 1, p.schedule[t]};
-  };
-  auto sweep = [&]<class Sweep>(Sweep pass, bool join) {
-    if (join) {
-      device.sweep(Sweep{pass.it, Half::normalise});
-      device.each(JoinWindows<C>::count(p), JoinWindows<C>{pass.it.t, backward});
-      pass.half = Half::gather;
-    }
-    device.sweep(pass);
-  };
-  const bool windows = p.over == Over::windows;
-
-  if (!backward) {
-    for (int t = 0; t < p.iterations; ++t) {
-      sweep(ForwardSweep<C>{iteration(t), Half::both}, windows && (t || p.initial_coupling < 0));
-      device.each_parent(Finish<C>{iteration(t)});
-    }
-    return arena.used;
+template <class C, class Sweep>
+void sweep(const Job<C>& job, const auto& device, Sweep pass, bool join, bool backward) {
+  if (join) {
+    device.sweep(Sweep{pass.it, Half::normalise});
+    const JoinWindows<C> windows(job.p, pass.it.t, backward);
+    device.each(windows.count, windows);
+    pass.half = Half::gather;
   }
+  device.sweep(pass);
+}
 
-  for (int t = p.iterations - 1; t >= 0; --t) {
-    device.each_parent(FinishAdjoint<C>{iteration(t)});
+template <class C>
+void forward(const Job<C>& job, const auto& device) {
+  for (int t = 0; t < job.p.iterations; ++t) {
+    const bool join = job.p.over == Over::windows && (t || job.p.initial_coupling < 0);
+    sweep(job, device, ForwardSweep<C>{iteration(job, t), Half::both}, join, false);
+    device.each_parent(Finish<C>{iteration(job, t)});
+  }
+}
+
+template <class C>
+void backward(const Job<C>& job, const auto& device) {
+  for (int t = job.p.iterations - 1; t >= 0; --t) {
+    device.each_parent(FinishAdjoint<C>{iteration(job, t)});
     if (job.last_sum_only()) break;
     // The first scores lead back to nothing but the logits.
-    if (t || (p.grad_logits.data && !job.over_children())) {
-      sweep(BackwardSweep<C>{iteration(t), Half::both}, windows);
+    if (t || (job.p.grad_logits.data && !job.over_children())) {
+      const bool join = job.p.over == Over::windows;
+      sweep(job, device, BackwardSweep<C>{iteration(job, t), Half::both}, join, true);
     }
   }
   AdjointPlan<C> plan = device.plan;
-  for (; plan.position < job.I / p.C; ++plan.position) device.adjoint(plan);
+  for (; plan.position < job.I / job.p.C; ++plan.position) device.adjoint(plan);
   if (plan.splits > 1 && plan.weights) device.each(plan.weights, SumParts<C>{plan});
+}
+
+// Routes the rows of `groups`. The device's constructor lays out the workspace.
+template <class C, template <class> class Device>
+std::size_t route(const Problem& p, Range groups, bool backwards, void* workspace) {
+  Job<C> job(p, groups);
+  Arena arena{workspace};
+  const Device<C> device(job, arena, backwards);
+  if (!workspace) return arena.used;
+
+  if (!backwards || !p.saved) forward(job, device);
+  if (backwards) backward(job, device);
   return arena.used;
 }
 
@@ -53,8 +65,8 @@ std::size_t route(const Problem& p, bool backward, void* workspace) {
 template <class Algorithm, class Shape, class Scalar, template <class> class Device,
           template <class, class, class, bool> class Pick>
 std::size_t route_as(const Problem& p, bool backward, void* workspace) {
-  return p.dual ? route<Pick<Algorithm, Shape, Scalar, true>, Device>(p, backward, workspace)
-                : route<Pick<Algorithm, Shape, Scalar, false>, Device>(p, backward, workspace);
+  return p.dual ? Device<Pick<Algorithm, Shape, Scalar, true>>::run(p, backward, workspace)
+                : Device<Pick<Algorithm, Shape, Scalar, false>>::run(p, backward, workspace);
 }
 
 }  // namespace capsule::CAPSULE_TARGET

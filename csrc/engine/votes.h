@@ -17,7 +17,7 @@ struct Source {
   const Job<C>& job;
   Span span;
   Children children;
-  Index matrices[C::B];  // where each child's weights begin
+  int types[C::B];  // which weights each child uses
   Cursor<C::L> given;
 
   CAPSULE_FN Source(const Job<C>& job, const Rows<C::L>& rows, Span span, Children children)
@@ -26,7 +26,7 @@ struct Source {
     move_to(rows, children);
     int type = span.first % p.T;
     CAPSULE_EACH (b, C::B) {
-      matrices[b] = Index(type) * p.J * Shape::K(p) * Shape::D(p);
+      types[b] = type;
       if (++type == p.T) type = 0;
       if (b + 1 >= span.count) type = span.first % p.T;
     }
@@ -37,20 +37,35 @@ struct Source {
     if (job.given_votes()) given = rows.in(job.p.children, job.p, span);
   }
 
-  CAPSULE_FN Index matrix(int b, int j) const {
-    return matrices[b] + Index(j) * Shape::K(job.p) * Shape::D(job.p);
+  // Where a pair's matrix begins in the weights or their gradient.
+  CAPSULE_FN Index matrix(const View& view, int b, int j) const {
+    return types[b] * view.stride[0] + j * view.stride[1];
   }
 
+  // A fixed shape on a CPU has a second copy of its products, for matrices stored by columns.
+  static constexpr bool kTwoLayouts = Shape::kFixed && !C::kOnGpu;
+  CAPSULE_FN bool by_columns() const { return kTwoLayouts && job.p.weight.stride[3] != 1; }
+
+  CAPSULE_FN void make(int j, auto votes) const {
+    by_columns() ? make<kTwoLayouts>(j, votes) : make<false>(j, votes);
+  }
+
+  // Adds one parent's part to d_children [B, P*K], or writes out the given votes' gradient.
+  CAPSULE_FN void take_back(const Rows<C::L>& rows, int j, auto d_votes, auto d_children) const {
+    by_columns() ? take_back<kTwoLayouts>(rows, j, d_votes, d_children)
+                 : take_back<false>(rows, j, d_votes, d_children);
+  }
+
+  template <bool ByColumns>
   CAPSULE_KERNEL void make(int j, auto votes) const {
     const Problem& p = job.p;
     const int P = Shape::P(p), K = Shape::K(p), D = Shape::D(p), H = P * D;
     CAPSULE_EACH (b, C::B) {
       if (!job.given_votes()) {
         auto child = children + b * P * K;
-        with_matrix(b, j, [&](auto w) {
+        with_matrix<ByColumns>(b, j, [&](auto w) {
           product<C>(
-              P, D, K, [&](int r, int k) { return child[r * K + k]; },
-              [&](int k, int d) { return w(Index(k) * D + d); },
+              P, D, K, [&](int r, int k) { return child[r * K + k]; }, w,
               [&](int r, int d, N x) { votes[r * D + d][b] = x; });
         });
       } else if (b < span.count) {
@@ -68,7 +83,7 @@ struct Source {
     }
   }
 
-  // Adds one parent's part to d_children [B, P*K], or writes out the given votes' gradient.
+  template <bool ByColumns>
   CAPSULE_KERNEL void take_back(const Rows<C::L>& rows, int j, auto d_votes,
                                 auto d_children) const {
     const Problem& p = job.p;
@@ -85,32 +100,37 @@ struct Source {
     }
     CAPSULE_EACH (b, C::B) {
       auto d_child = d_children + b * P * K;
-      with_matrix(b, j, [&](auto w) {
+      with_matrix<ByColumns>(b, j, [&](auto w) {
         product<C>(
             P, K, D, [&](int r, int d) { return d_votes[r * D + d][b]; },
-            [&](int d, int k) { return w(Index(k) * D + d); },
+            [&](int d, int k) { return w(k, d); },
             [&](int r, int k, N x) { d_child[r * K + k] = d_child[r * K + k] + result(x); });
       });
     }
   }
 
-  // Calls use(w), where w(k * D + d) is a weight. A gradient penalty gives the weights no tangent,
+  // Calls use(w), where w(k, d) is a weight. A gradient penalty gives the weights no tangent,
   // which saves a third of the multiply-adds.
+  template <bool ByColumns>
   CAPSULE_FN void with_matrix(int b, int j, auto use) const {
-    auto start = [&](void* data) {
-      void* first = static_cast<Scalar*>(data) + matrix(b, j);
-      // Lets a GPU thread load four weights at once.
-      return static_cast<const Scalar*>(Shape::kFixed ? __builtin_assume_aligned(first, 16)
-                                                      : first);
+    const View& view = job.p.weight;
+    constexpr bool kPacked = C::kOnGpu || Shape::kFixed;
+    const Index row = !kPacked ? view.stride[2] : ByColumns ? 1 : Shape::D(job.p);
+    const Index column = !kPacked ? view.stride[3] : ByColumns ? Shape::K(job.p) : 1;
+    auto reader = [&](void* data) {
+      void* first = static_cast<Scalar*>(data) + matrix(view, b, j);
+      // Alignment and known strides let a GPU thread load four weights at once.
+      if constexpr (C::kOnGpu && Shape::kFixed) first = __builtin_assume_aligned(first, 16);
+      return [=](int k, int d) { return Plain(static_cast<Scalar*>(first)[k * row + d * column]); };
     };
-    const Scalar* values = start(job.p.weight.data);
+    const auto value = reader(view.data);
     if constexpr (C::kDual) {
-      if (job.p.weight.tangent) {
-        const Scalar* tangents = start(job.p.weight.tangent);
-        return use([&](Index e) { return N(values[e], tangents[e]); });
+      if (view.tangent) {
+        const auto tangent = reader(view.tangent);
+        return use([&](int k, int d) { return N(value(k, d), tangent(k, d)); });
       }
     }
-    use([&](Index e) { return Plain(values[e]); });
+    use(value);
   }
 };
 

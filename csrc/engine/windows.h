@@ -5,70 +5,68 @@
 
 namespace capsule::CAPSULE_TARGET {
 
+// Here the lanes are L neighbouring children of one position, since they share their windows.
 template <class C>
 struct JoinWindows {
+  using N = typename C::N;
   using Scalar = typename C::Scalar;
-  using One = typename C::template Number<1>;
+  static constexpr int kScalarsInSlot = sizeof(N) / sizeof(Scalar) * C::kStep;
+
   int t;
   bool backward;
+  int height, width, runs;  // of the padded map; runs of L children at a position
+  Index count;
 
-  // One lane of a table. It is reached by a scalar pointer, as other workers write its neighbours.
-  struct Cell {
-    Scalar* lane;
-    CAPSULE_FN One get() const {
-      if constexpr (C::kDual) {
-        return {lane[0], lane[C::L]};
-      } else {
-        return lane[0];
-      }
-    }
-    CAPSULE_FN void set(One x) const {
-      if constexpr (C::kDual) {
-        lane[0] = x.value.lane[0], lane[C::L] = x.tangent.lane[0];
-      } else {
-        lane[0] = x.lane[0];
-      }
-    }
-  };
-
-  static CAPSULE_HOST_FN Index padded(const Problem& p, int axis) {
-    return p.map[axis] + 2 * p.padding[axis];
+  JoinWindows(const Problem& p, int t, bool backward) : t(t), backward(backward) {
+    height = p.map[0] + 2 * p.padding[0], width = p.map[1] + 2 * p.padding[1];
+    runs = ceil_div(p.C, C::L);
+    count = p.rows[0] * height * width * runs;
   }
-  static Index count(const Problem& p) { return p.rows[0] * padded(p, 0) * padded(p, 1) * p.C; }
 
-  CAPSULE_FN void operator()(const Job<C>& job, Index child) const {
+  CAPSULE_FN void operator()(const Job<C>& job, Index n) const {
     const Problem& p = job.p;
-    const Index place = child / p.C, line = place / padded(p, 1), image = line / padded(p, 0);
-    const int channel = child - place * p.C;
-    const int at[2] = {int(line - image * padded(p, 0)), int(place - line * padded(p, 1))};
-    int first[2], last[2];  // the windows that hold the child
+    const Index place = n / runs, line = place / width, image = line / height;
+    const int channel = (n - place * runs) * C::L;
+    const int at[2] = {int(line - image * height), int(place - line * width)};
+    int first[2], last[2];  // the windows that hold these children
     CAPSULE_EACH (a, 2) {
       first[a] = most(at[a] - p.kernel[a] + p.stride[a], 0) / p.stride[a];
       last[a] = least<Index>(at[a] / p.stride[a], p.rows[a + 1] - 1);
     }
-    auto each_window = [&](const Table<C>& table, auto act) {
+    const Table<C>& table = backward ? job.means : job.norms;
+    Cursor<C::L> children;
+    children.valid = (1u << least(C::L, p.C - channel)) - 1;
+    CAPSULE_EACH (l, C::L) children.offset[l] = l * table.fields * kScalarsInSlot;
+    // Calls act(view of one row's lane of the table).
+    auto each_window = [&](auto act) {
       for (int y = first[0]; y <= last[0]; ++y) {
         for (int x = first[1]; x <= last[1]; ++x) {
-          Index row = (image * p.rows[1] + y) * p.rows[2] + x;
-          int position = (at[0] - y * p.stride[0]) * p.kernel[1] + at[1] - x * p.stride[1];
-          auto fields = table(t, row / C::L, position * p.C + channel);
-          act([&](int f) { return Cell{reinterpret_cast<Scalar*>(&fields[f]) + row % C::L}; });
+          const Index row = (image * p.rows[1] + y) * p.rows[2] + x;
+          const int position = (at[0] - y * p.stride[0]) * p.kernel[1] + at[1] - x * p.stride[1];
+          auto* slot = &table(t, row / C::L, position * p.C + channel)[0];
+          Scalar* lane = reinterpret_cast<Scalar*>(slot) + row % C::L;
+          act(View{lane, C::kDual ? lane + C::L : nullptr, {}});
         }
       }
     };
+    auto get = [&](const View& view, int f) { return load<C>(view, children, f * kScalarsInSlot); };
+    auto set = [&](const View& view, int f, N x) {
+      store<C>(view, children, f * kScalarsInSlot, x);
+    };
 
-    One total = 0, top = Pairs<C>::kLowest;
+    N total = 0, top = Pairs<C>::kLowest;
     if (backward) {
-      each_window(job.means, [&](auto mean) { total = total + mean(0).get(); });
-      each_window(job.means, [&](auto mean) { mean(0).set(total); });
+      each_window([&](const View& mean) { total = total + get(mean, 0); });
+      each_window([&](const View& mean) { set(mean, 0, total); });
       return;
     }
-    each_window(job.norms, [&](auto norm) { top = maximum(top, norm(0).get()); });
-    each_window(job.norms, [&](auto norm) {
-      total = fma(exp(norm(0).get() - top), inverse_or_zero(norm(1).get()), total);
+    each_window([&](const View& norm) {
+      const N own = get(norm, 0), higher = maximum(top, own);
+      total = fma(exp(own - higher), inverse_or_zero(get(norm, 1)), total * exp(top - higher));
+      top = higher;
     });
-    One inverse = inverse_or_zero(total);
-    each_window(job.norms, [&](auto norm) { norm(0).set(top), norm(1).set(inverse); });
+    const N inverse = inverse_or_zero(total);
+    each_window([&](const View& norm) { set(norm, 0, top), set(norm, 1, inverse); });
   }
 };
 

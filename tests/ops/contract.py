@@ -18,7 +18,7 @@ class Backend:
 
     def route(self, target, fields, backward, allocate):
         self.ran.append(
-            ("dual " if fields["dual"] else "") + ("backward" if backward else "forward")
+            "double backward" if fields["dual"] else "backward" if backward else "forward"
         )
         self.module.route(target, fields, backward, allocate)
 
@@ -33,7 +33,7 @@ class Backend:
         return convert(arguments, dtype, self.device)
 
 
-EVERY_PASS = {"forward", "backward", "dual forward", "dual backward"}
+EVERY_PASS = {"forward", "backward", "double backward"}
 
 
 def convert(arguments, dtype, device, constant=()):
@@ -90,6 +90,10 @@ def check(
     fused = derivatives(getattr(capsule_ops, name), prepare(moved) if prepare else moved)
     assert set(backend.ran) >= set(passes)
     assert fused.keys() == exact.keys()
+    with torch.no_grad():  # saves no state, and may share out the work another way
+        for n, y in enumerate(as_tuple(getattr(capsule_ops, name)(**moved))):
+            key = f"output {n} in inference"
+            fused[key], exact[key], plain[key] = y, exact[f"output {n}"], plain[f"output {n}"]
     rounding = {torch.float64: 1e-9, torch.float32: 3e-5}.get(dtype, 2 * torch.finfo(dtype).eps)
     for key, want in exact.items():
         got = fused[key]

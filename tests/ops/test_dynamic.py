@@ -74,6 +74,12 @@ def test_broadcast_arguments(backend, over):
 
 
 @AXES
+def test_mask_alone(backend, over):
+    inputs = dynamic_inputs(extras=["mask", "activation"]) | {"softmax_over": over, "leaky": True}
+    check(backend, "dynamic_routing", inputs)
+
+
+@AXES
 @pytest.mark.parametrize("accumulate", [True, False])
 def test_removed_pairs(backend, over, accumulate):
     inputs = dynamic_inputs(extras=["logits"])

@@ -86,6 +86,31 @@ def test_no_rows_by_algebra():
         assert not weight.grad.any()
 
 
+@pytest.mark.parametrize("order", ["jikd", "ijdk", "ikjd", "jidk", "kdij"])
+@pytest.mark.parametrize("sizes", [{"K": 8, "D": 16}, {"K": 9, "D": 11}], ids=str)
+def test_other_codes_weight_layouts(backend, order, sizes):
+    def prepare(inputs):
+        stored = torch.einsum(f"ijkd->{order}", inputs["weight"]).contiguous()
+        return inputs | {"weight": torch.einsum(f"{order}->ijkd", stored)}
+
+    check(backend, "dynamic_routing", dynamic_inputs((18,), T=3, **sizes), prepare=prepare)
+
+
+@pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512", "cuda"], indirect=True)
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("over", ["parents", "children"])
+def test_a_grid_of_given_votes(backend, channels_first, over):
+    """Enough rows for each CPU thread to take its own through every pass."""
+
+    def prepare(inputs):
+        stored = inputs["u"].movedim((-3, -2, -1), (1, 2, 3)).contiguous()
+        return inputs | {"u": stored.movedim((1, 2, 3), (-3, -2, -1))}
+
+    inputs = dynamic_inputs((3, 7, 11, 13), I=3, J=2, D=9, given=True, extras=EXTRAS)
+    inputs |= {"softmax_over": over, "return_couplings": True}
+    check(backend, "dynamic_routing", inputs, prepare=prepare if channels_first else None)
+
+
 def test_many_rows(backend):
     if backend.name == "emulated":
         pytest.skip("too slow to emulate")

@@ -1,0 +1,25 @@
+"""The last step from a routing function's arguments to its op."""
+
+import torch
+from torch import Tensor
+
+from ..autograd import routing
+from ..kernels.routing import Inputs
+from ..kernels.settings import Settings
+
+# The saved state is about 6 / I of the votes. Below this many children, a CPU reads given votes
+# again faster than it writes the state and reads it back.
+_FEW_CHILDREN = 64
+
+
+def route(inputs: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
+    """The output, and the couplings if they are asked for."""
+    children, weight = inputs.children, inputs.weight
+    # A GPU needs packed weights, and a CPU at least packed rows or columns. Copied here, they
+    # serve backward too.
+    if weight is not None and (weight.is_cuda or (weight.stride(2) != 1 and weight.stride(3) != 1)):
+        weight = weight.contiguous()
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    cheap_to_redo = weight is None and children.is_cpu and children.shape[-3] < _FEW_CHILDREN
+    settings = settings._replace(save=bool(trains and not cheap_to_redo))
+    return routing.route(children, weight, *inputs[2:], *settings.pack())[:2]
