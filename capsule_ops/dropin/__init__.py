@@ -4,6 +4,7 @@ The steps, and the file for each:
 
     record     run a copy of the model once, and keep the calls that may be routing
     probe      rerun one layer in float64 on drawn inputs and weights
+    rebatch    let a layer that is built for one batch size be rerun at a small one
     trace      list the operations it ran, and object to any that sampling cannot vouch for
     dynamic_*  propose plans: fused calls that fit its shapes and results
     em*        the same for the EM families

@@ -141,4 +141,6 @@ def _recognise(probe: Probe) -> Route:
             refusal = refusal or Refusal(f"is close to a known rule, but {mismatch}")
         except Refusal as error:
             refusal = refusal or error
-    raise refusal or Refusal(objection or "no known routing rule gives its output")
+    makers = " or ".join(made.child for made in probe.made)
+    given = f" from what {makers} returns" if objection else ""
+    raise refusal or Refusal(f"no known routing rule gives its output{given}")

@@ -72,6 +72,7 @@ class DynamicPlan:
     squash_input: bool = False
     last_squash: LastSquash | None = None
     length_eps: float = 0.0
+    across_positions: bool = False  # a child is shared among the parents of every position
 
     @property
     def keys(self) -> tuple[Key, ...]:
@@ -86,12 +87,17 @@ class DynamicPlan:
     def faint(self) -> float:
         """Gives sums about 0.002 long, as in a CapsNet before training."""
         children, parents, size = (self.sizes[c] for c in "ijd")
+        parents *= self.sizes["g"] if self.across_positions else 1
         share = children if self.options.get("softmax_over") == "children" else parents
         return 2e-3 * share / math.sqrt(children * size)
 
     @property
     def varying_size(self) -> int | None:
         return self.sizes["i"] if self.sizes["t"] == 1 and self.window is None else None
+
+    @property
+    def extremes(self) -> dict[str, tuple[Key, float]]:
+        return {}
 
     def condition(self, sample: Tensors, strength: float) -> None:
         for key, factor in self.scaled.items():
@@ -126,8 +132,15 @@ class DynamicPlan:
             options["squash_output"] = False
 
         results = {}
+        if weight is not None and (wanted is None or "votes" in wanted):
+            results["votes"] = functional.vector_votes(u, weight)
         if self.batch_mean and weight is not None:
             v = functional.batch_mean_routing(u, weight, **options)
+        elif self.across_positions:
+            if "bias" in options:
+                options["bias"] = options["bias"].repeat(self.sizes["g"], 1)
+            v = functional.dynamic_routing(u.transpose(1, 2).flatten(2, 3), None, **options)
+            v = v.unflatten(1, (self.sizes["g"], -1))
         elif wanted is None or "couplings" in wanted:
             v, c = functional.dynamic_routing(u, weight, return_couplings=True, **options)
             results["couplings"] = c
@@ -157,7 +170,9 @@ class DynamicPlan:
             yield "it averages agreement over the batch, so a sample's result depends on its batch"
         yield from (_QUIRKS[option] for option in self.options.items() if option in _QUIRKS)
         over_children = self.options.get("softmax_over") == "children"
-        if self.sizes["j"] == 1 and not (over_children or self.options.get("leaky")):
+        if self.across_positions:
+            yield "its softmax runs over the parents of all positions together"
+        elif self.sizes["j"] == 1 and not (over_children or self.options.get("leaky")):
             yield "with one parent every coupling is 1, so it does not route"
         if over_children and any(role.startswith("activation") for role in self.extras):
             yield "its mask comes after the softmax, so padded children still take a share"
@@ -170,6 +185,8 @@ class DynamicPlan:
             u = self.u.view.code(f"F.unfold({spell(self.u.keys[0])}, {str(self.window)[1:]}")
         if self.squash_input:
             u = f"capsule_ops.squash({u})"
+        if self.across_positions:
+            u += ".transpose(1, 2).flatten(2, 3)"
         weight = "None" if self.weight is None else self.weight.code()
         keywords = []
         for role, operand in self.extras.items():
@@ -177,6 +194,7 @@ class DynamicPlan:
             code = operand.code() + test
             if role == "bias":
                 code += f".expand({size['j']}, {size['d']})"
+                code += f".repeat({size['g']}, 1)" if self.across_positions else ""
             if keyword:
                 cast = keyword == "activation"
                 keywords.append(f"{keyword}=({code}).float()" if cast else f"{keyword}={code}")

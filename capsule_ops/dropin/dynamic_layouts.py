@@ -42,11 +42,16 @@ class _Source:
     window: tuple[Any, ...] | None = None
 
 
-def groups(probe: Probe) -> list[tuple[Key, ...]]:
-    """The layer's tensors that forward reads, largest first. Those of one shape form a stack."""
+def _makes(key: Key, source: Key) -> bool:
+    """Whether the tensor belongs to the submodule that makes the source."""
+    return isinstance(source, Made) and str(key).startswith(source.child + ".")
+
+
+def groups(probe: Probe, source: Key) -> list[tuple[Key, ...]]:
+    """The layer's tensors that routing reads, largest first. Those of one shape form a stack."""
     by_shape = defaultdict(list)
     for name, x in probe.state.items():
-        if name in probe.trace.read:
+        if name in probe.trace.read and not _makes(name, source):
             by_shape[x.shape].append(name)
     ranked = sorted(by_shape.items(), key=lambda item: -item[0].numel() * len(item[1]))
     return [tuple(names) for _, names in ranked]
@@ -54,33 +59,47 @@ def groups(probe: Probe) -> list[tuple[Key, ...]]:
 
 def candidates(probe: Probe) -> list[Candidate]:
     """The layouts that fit, best first."""
-    sources = [_Source(probe.main), *map(_Source, probe.made)]
+    sources = []
     if not probe.trace.objection():
+        sources.append(_Source(probe.main))
         windows = {repr(s.arguments): s.arguments for s in probe.trace.steps if s.name == "im2col"}
-        for weight, window in product(groups(probe)[:3], [None, *windows.values()]):
+        for weight, window in product(groups(probe, probe.main)[:3], [None, *windows.values()]):
             sources.append(_Source(probe.main, weight, window))
+    for made, steps in probe.made.items():
+        if probe.trace.objection(steps):
+            continue
+        sources.append(_Source(made))
+        # A submodule that may route is better swapped itself.
+        if all(probe.trace.steps[at].name != "_softmax" for at in steps):
+            weights = [keys for keys in groups(probe, made) if keys[0] not in probe.trace.added]
+            sources += [_Source(made, weight) for weight in weights[:2]]
     # Other arguments must let the children through, and a mask may do so with ones or with zeros.
     fills = (1, 0) if probe.masks else (1,)
     found = [c for source, fill in product(sources, fills) for c in _fitting(probe, source, fill)]
     found.sort(key=lambda c: c.rank, reverse=True)
-    return list({repr((c.plan, c.result)): c for c in found}.values())
+    best: dict[str, Candidate] = {}
+    for c in found:
+        best.setdefault(repr((c.plan, c.result)), c)
+    return list(best.values())
 
 
 def _fitting(probe: Probe, source: _Source, fill: int) -> Iterator[Candidate]:
     rows, sample = probe.rows, probe.draw(probe.rows)
     scaled: list[Key] = list(source.weight or [source.key])
-    if isinstance(source.key, Made):
-        prefix = source.key.child + "."
-        scaled = [name for name in probe.state if name.startswith(prefix)] or [probe.main]
+    if isinstance(source.key, Made) and not source.weight:
+        scaled = [*probe.vote_scales(source.key.child)] or [probe.main]
     for key, x in sample.items():
         if key in scaled:
             x *= TINY
-        elif key != probe.main:
+        elif key != probe.main and not _makes(key, source.key):
             x.fill_(fill if isinstance(key, int) else 0)
     leaves = probe.run(sample).leaves
     x = gather(probe.module, probe.load(sample), [source.key])[source.key]
     x = x if source.window is None else F.unfold(x, *source.window)
     axis = probe.batch_axes[probe.main] if source.key == probe.main else 0
+    spread = 1.0 if source.weight and source.key == probe.main else x.std().item()
+    if not 0 < spread < math.inf:
+        return
     for place, leaf in enumerate(leaves):
         if not isinstance(leaf, Tensor) or leaf.numel() % rows or x.numel() % rows:
             continue
@@ -89,8 +108,10 @@ def _fitting(probe: Probe, source: _Source, fill: int) -> Iterator[Candidate]:
         result = "capsules" if leaf.min() < 0 else "lengths"
         every = list(_sizes(probe, source, sample, x, leaf, result))
         likely = [sizes for sizes in every if _plausible(probe, sizes)]
-        for sizes in likely or every:
-            factor = sizes["k"] ** -0.5 if source.weight else TINY / x.std().item()
+        # A large map factors in thousands of ways, too many to try on a second guess.
+        unlikely = [] if source.weight and source.key != probe.main else every
+        for sizes in likely or unlikely:
+            factor = (sizes["k"] ** -0.5 if source.weight else TINY) / spread
             readings = _readings(leaf, result, sizes)
             for u, weight, sums in _sums(source, sample, x, axis, sizes):
                 lengths = torch.linalg.vector_norm(sums, dim=-1, keepdim=True)

@@ -21,6 +21,7 @@ BUDGET = 400_000_000
 FEWEST_TRIES, MOST_TRIES = 40, 1500
 
 Rule = dict[str, Any]  # fields of a DynamicPlan
+_FIELDS = "batch_mean", "squash_input", "across_positions"  # the rest of a rule is `options`
 
 
 class _Target:
@@ -85,6 +86,7 @@ def _rules(trace: Trace, rows: int) -> list[tuple[float, Rule]]:
         ("squash_output", False),
         ("agreement", "cosine"),
         ("squash_input", True),
+        ("across_positions", True),
         *(("squash_offset", offset) for offset in sorted(offsets)),
     ]
     if trace.count("cat", "constant_pad_nd", "exp", "copy"):
@@ -102,7 +104,7 @@ def _rules(trace: Trace, rows: int) -> list[tuple[float, Rule]]:
             rarity += 1.5  # an offset of 1.0001 must come before the 1 that nearly fits
         if 1 <= iterations <= 64 and rarity <= 4:
             options = {"iterations": iterations, **over, **variant}
-            fields = {name: options.pop(name, False) for name in ("batch_mean", "squash_input")}
+            fields = {name: options.pop(name, False) for name in _FIELDS}
             rules.append((rarity, {"options": options, **fields}))
     return rules
 
@@ -110,6 +112,8 @@ def _rules(trace: Trace, rows: int) -> list[tuple[float, Rule]]:
 def _allowed(plan: DynamicPlan, rule: Rule) -> bool:
     if plan.sizes["w"] != plan.sizes["j"] and "logits" not in plan.extras:
         return False
+    if rule["across_positions"]:
+        return plan.weight is None and plan.sizes["g"] > 1 and plan.extras.keys() <= {"bias"}
     if rule["batch_mean"]:
         plain = plan.extras.keys() <= {"bias", "vote bias", "input scale"}
         return plain and plan.weight is not None and plan.sizes["g"] == 1
@@ -119,7 +123,7 @@ def _allowed(plan: DynamicPlan, rule: Rule) -> bool:
 def _assignments(probe: Probe, plan: DynamicPlan) -> Iterator[dict[str, Operand]]:
     """Each way to give the other tensors that the layer reads a role."""
     others: list[tuple[Key, ...]] = [(n,) for n in probe.arguments if n in probe.trace.read]
-    others += groups(probe)
+    others += groups(probe, plan.u.keys[0])
     taken = {*plan.keys, *plan.scaled, probe.main}
     choices = [list(_roles(probe, plan, keys)) for keys in others if taken.isdisjoint(keys)]
     for chosen in product(*(roles for roles in choices if roles)):

@@ -46,6 +46,7 @@ class EmPlan:
     coordinates: bool  # whether row / H and column / W are added to a vote's first two entries
     cancelling_eps: float | None  # activations a become a / (a + eps)
     options: dict[str, Any]
+    scrambled: tuple[int, int] | None = None  # the stride and padding of windows that get mixed up
 
     faint = 0.01
     varying_size = None
@@ -58,6 +59,11 @@ class EmPlan:
     def votes_per_row(self) -> int:
         height, width, _, _ = self.capsules.shape
         return math.prod(self.weight_shape) * (height * width if self._dense else self.positions)
+
+    @property
+    def extremes(self) -> dict[str, tuple[Key, float]]:
+        """An epsilon under the log of an activation shows only where that nearly vanishes."""
+        return {"where activations are tiny": (self.parameters[2], 10.0)}
 
     @property
     def _dense(self) -> bool:
@@ -81,6 +87,10 @@ class EmPlan:
             pose, a = functional.em_routing(
                 pose.flatten(1, 3), a.flatten(1), *operands, coordinates=added, **self.options
             )
+        elif self.scrambled:
+            pose, a = [_scramble(x, self.weight_shape[0], *self.scrambled) for x in (pose, a)]
+            matrices = operands[0].flatten(0, 2)
+            pose, a = functional.em_routing(pose, a, matrices, *operands[1:], **self.options)
         else:
             pose, a = functional.em_routing_conv2d(pose, a, *operands, **self.options)
         pose, a = pose.reshape(rows, self.positions, -1), a.reshape(rows, self.positions, -1)
@@ -102,8 +112,9 @@ class EmPlan:
             "its children's activations cancel out, and have almost no effect": self.cancelling_eps,
             "its first couplings are 1, not 1 / parents": "initial_coupling" in self.options,
             "a child is shared within each window alone; the paper shares it among all": (
-                self.positions > 1 and self.weight_shape[0] > self.options["stride"]
+                self.positions > 1 and self.weight_shape[0] > self.options.get("stride", math.inf)
             ),
+            "its windows are mixed up: a parent's children are not its neighbours": self.scrambled,
         }
         return [quirk for quirk, present in quirks.items() if present]
 
@@ -118,11 +129,26 @@ class EmPlan:
             f"{beta_a}.flatten()",
             f"{beta_u}.reshape({parents}, -1).squeeze(1)",
         ]
+        if self.scrambled:
+            operands[0] += ".flatten(0, 2)"
+            windows = [f"mixed_windows({x})" for x in (pose, a)]
+            return spell_call("em_routing", windows + operands, self.options)
         if not self._dense:
             return spell_call("em_routing_conv2d", [pose, a, *operands], self.options)
         operands += ["coordinates=row_and_column"] * self.coordinates
         children = [f"{pose}.flatten(1, 3)", f"({a}).flatten(1)"]
         return spell_call("em_routing", children + operands, self.options)
+
+
+def _scramble(x: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
+    """[N, H, W, T, ...] -> [N, positions, children, ...], as many copies of one project do it.
+
+    They gather [N, kh, kw, H', W', T], and view that memory as [N, H', W', kh, kw, T].
+    """
+    if padding:
+        x = torch.nn.functional.pad(x, (0, 0) * (x.dim() - 3) + (padding,) * 4)
+    windows = x.unfold(1, kernel, stride).unfold(2, kernel, stride).movedim((-2, -1), (1, 2))
+    return windows.reshape(x.shape[0], -1, kernel * kernel * x.shape[3], *x.shape[4:])
 
 
 def _coordinates(pose: Tensor) -> Tensor:
@@ -168,7 +194,7 @@ def fit(probe: Probe, capsules: Capsules, cancels: bool, first_coupling: float |
             **({"initial_coupling": first} if first else {}),
         }
         count = probe.state[weight].numel()
-        for shape, positions, coordinates, window in _geometries(
+        for shape, positions, coordinates, window, scrambled in _geometries(
             capsules, count, parents, returned
         ):
             plan = EmPlan(
@@ -179,6 +205,7 @@ def fit(probe: Probe, capsules: Capsules, cancels: bool, first_coupling: float |
                 coordinates,
                 eps if cancel else None,
                 options | window,
+                scrambled,
             )
             if run is None:
                 plan.condition(sample, 1.0)
@@ -205,7 +232,7 @@ def _schedule(trace: Trace) -> list[float]:
 
 def _geometries(
     capsules: Capsules, weights: int, parents: int, returned: set[int]
-) -> Iterator[tuple[tuple[int, ...], int, bool, dict[str, Any]]]:
+) -> Iterator[tuple[tuple[int, ...], int, bool, dict[str, Any], tuple[int, int] | None]]:
     """Each window that fits the number of weights and the size of the outputs."""
     height, width, types, size = capsules.shape
     matrices = (types, parents, size, size)
@@ -214,11 +241,13 @@ def _geometries(
         return
     outputs = [parents * numbers for numbers in (1, size**2, size**2 + 1)]
     if kernel == 1 and returned.intersection(outputs):
-        yield matrices, 1, True, {}
-        yield matrices, 1, False, {}
+        yield matrices, 1, True, {}, None
+        yield matrices, 1, False, {}, None
     for padding, stride in product(range(kernel), range(1, 5)):
         down, across = ((n + 2 * padding - kernel) // stride + 1 for n in (height, width))
         positions = max(down, 0) * max(across, 0)
         if any(positions * n in returned for n in outputs) and (positions > 1 or stride == 1):
             window = {"stride": stride, "padding": padding, "compete": "window"}
-            yield (kernel, kernel, *matrices), positions, False, window
+            yield (kernel, kernel, *matrices), positions, False, window, None
+            if positions > 1 and kernel > 1:
+                yield (kernel, kernel, *matrices), positions, False, {}, (stride, padding)

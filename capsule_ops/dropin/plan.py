@@ -16,7 +16,7 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Made:
-    """What a submodule returns for an argument of the layer: votes from a convolution, say."""
+    """What a submodule returns for an argument of the layer: the children, or their votes."""
 
     child: str
     argument: int
@@ -46,6 +46,10 @@ class Plan(Protocol):
     @property
     def varying_size(self) -> int | None:
         """The number of children, if the plan would serve for any other number too."""
+
+    @property
+    def extremes(self) -> dict[str, tuple[Key, float]]:
+        """Further trials, by their description: a tensor, and a number to add to it."""
 
     def results(self, tensors: Tensors, rows: int, wanted: Collection[str] | None) -> dict:
         """Tensors that the layer may return, by name: the wanted ones, or all for None."""

@@ -4,17 +4,22 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from .facts import is_plain
 from .isolate import default_dtype, host_random_state, replica
 from .plan import Made, Plan, Refusal, Tensors, gather, spell
+from .rebatch import holders, renumber
 from .record import Call
 from .trace import Trace
 from .tree import Skeleton, flatten, unflatten
+
+_NORMALISATIONS = _NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm
 
 
 @dataclass
@@ -45,15 +50,22 @@ class Probe:
             for name, x in self.state.items()
             if not (x.requires_grad or isinstance(x, nn.Parameter))
         }
+        self.statistics = {  # a normalisation's running ones, which its own code keeps updating
+            f"{path}.{name}"
+            for path, module in self.module.named_modules()
+            if isinstance(module, _NormBase)
+            for name in ("running_mean", "running_var")
+        }
         self.stored: dict[str, Any] = {}
         self._note_stores()
         self._generator = torch.Generator().manual_seed(0)
-        # A layer built for one batch size is probed at others, by changing the attribute for it.
-        self.batch_attribute: str | None = None
+        # A layer built for one batch size is probed at others, by changing what holds that number.
+        self.batch_holders: dict[str, Any] = {}
         self.fixed_batch = not self._find_batch_axes()
         self.example_rows = self.arguments[self.main].shape[self.batch_axes[self.main]]
         self.rows = self.example_rows if self.fixed_batch else 2
         self.made: dict[Made, range] = {}  # with the steps of the trace that make each
+        self.inspected: set[str] = set()  # the objections that `inspect` has met
         self.trace = self.inspect(training=False)
         self.state = {name: x for name, x in self.state.items() if name not in self.stored}
 
@@ -70,7 +82,8 @@ class Probe:
             sample[n] = values if x.is_floating_point() else values.to(x.dtype)
         for name, x in self.state.items():
             values = self.normal(x.shape)
-            sample[name] = values.exp() if x.numel() == 1 else values  # it may be under a log
+            positive = x.numel() == 1 or name in self.statistics  # under a log, or a root
+            sample[name] = values.exp() if positive else values
         return sample
 
     def example(self, rows: int) -> Tensors:
@@ -87,9 +100,11 @@ class Probe:
             path, _, last = name.rpartition(".")
             owner = self.module.get_submodule(path)
             homes: Any = owner._parameters, owner._buffers
-            next((home for home in homes if last in home), vars(owner))[last] = sample[name]
-        if self.batch_attribute is not None:
-            vars(self.module)[self.batch_attribute] = self.rows_of(sample)
+            x = sample[name].detach().clone() if name in self.statistics else sample[name]
+            next((home for home in homes if last in home), vars(owner))[last] = x
+        built_for = len(self.arguments[self.main])
+        for name, value in self.batch_holders.items():
+            vars(self.module)[name] = renumber(value, built_for, self.rows_of(sample))
         return [sample.get(n, x) for n, x in enumerate(self.call.values)]
 
     def run(self, sample: Tensors, trace: Trace | None = None) -> Run:
@@ -131,10 +146,19 @@ class Probe:
                 raise Refusal("carries state from one call to the next") from error
             raise Refusal(f"does not run on drawn inputs: {error!r}") from error
         trace.random |= host_random_state() != random_state
+        self.inspected.update(reason for _, reason in trace.objections)
         for key, x in sample.items():
             if not torch.equal(x, kept[key]) or (key in self.stored and key in trace.read):
                 raise Refusal(f"changes {spell(key)} as it runs")
         return trace
+
+    def vote_scales(self, child: str) -> list[str]:
+        """The tensors of a submodule that its output grows with."""
+        names = [name for name in self.state if name.startswith(child + ".")]
+        owners = [name.rpartition(".")[0] for name in names]
+        if names and isinstance(self.module.get_submodule(owners[-1]), _NORMALISATIONS):
+            names = [name for name in names if name.startswith(owners[-1] + ".")]
+        return [name for name in names if name not in self.statistics]
 
     def normal(self, shape: Any) -> Tensor:
         drawn = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
@@ -169,19 +193,17 @@ class Probe:
             }
 
         self.module.eval()
-        rows, own = len(main), vars(self.module)
-        guesses: list[tuple[int, str | None]] = [(axis, None) for axis in range(main.dim() - 1)]
-        guesses += [(0, name) for name, x in own.items() if type(x) is int and x == rows]
-        for axis, attribute in guesses:
-            self.batch_axes, self.batch_attribute = axes_like(axis), attribute
+        free: list[tuple[int, dict]] = [(axis, {}) for axis in range(main.dim() - 1)]
+        held = ((0, guess) for guess in holders(self.module, len(main)))
+        for axis, guess in chain(free, held):
+            self.batch_axes, self.batch_holders = axes_like(axis), guess
             with suppress(Exception), torch.no_grad():
                 two, three = (self.run(self.draw(n)).leaves for n in (2, 3))
                 pairs = zip(two, three, strict=True)
                 if any(isinstance(x, Tensor) and 3 * x.numel() == 2 * y.numel() for x, y in pairs):
                     return True
-            if attribute is not None:
-                own[attribute] = rows
-        self.batch_axes, self.batch_attribute = axes_like(0), None
+            vars(self.module).update(guess)
+        self.batch_axes, self.batch_holders = axes_like(0), {}
         return False
 
     @contextmanager

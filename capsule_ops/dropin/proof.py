@@ -11,6 +11,7 @@ from .match import TOLERANCE, difference, explain
 from .plan import Key, Made, Plan, Refusal, Tensors, spell
 from .probe import Probe
 from .swap import ANY, Argument, Route, Setting, setting
+from .trace import Trace
 
 LARGE_BATCH = 1025
 LARGE_VOTES = 4_000_000, 32_000_000  # numbers in the votes of the large batch: the aim, the limit
@@ -26,6 +27,10 @@ def prove(probe: Probe, plan: Plan) -> Route:
     trials.compare(trials.draw(other, 2.0), "at another batch size", training=False)
     trials.compare(trials.draw(rows, 8.0), "on large values", optional=True)
     trials.compare(trials.draw(rows, plan.faint), "on small values", training=False)
+    for when, (key, shift) in plan.extremes.items():
+        sample = trials.draw(rows, 1.0)
+        sample[key] += shift
+        trials.compare(sample, when, optional=True)
     own = probe.example(min(other, probe.example_rows))
     if probe.rows_of(own) > 1:
         trials.compare(own, "on the example", gradients=False, optional=True)
@@ -36,9 +41,13 @@ def prove(probe: Probe, plan: Plan) -> Route:
         trials.compare(sample, f"where a sample's mask is all {value}", optional=True)
 
     fewest, most = rows, None
-    if probe.fixed_batch or probe.batch_attribute:
+    if probe.fixed_batch:
+        most = rows
+    elif probe.batch_holders:  # only now does its code run unchanged
         fewest = most = probe.example_rows
-        trials.compare(trials.draw(most, 2.0), f"at batch size {most}", gradients=False)
+        when = f"at batch size {most}"
+        trials.compare(trials.draw(most, 2.0), when)
+        trials.compare(trials.draw(most, 2.0), when, training=False, gradients=False)
     else:
         aim, limit = (votes // plan.votes_per_row for votes in LARGE_VOTES)
         for size in {min(aim, LARGE_BATCH), min(limit, probe.example_rows)}:
@@ -96,13 +105,16 @@ class _Trials:
         probe = self.probe
         probe.module.train(training)
         leaves = _require_gradients(probe, sample)
+        trace = Trace(sample, probe.masks)
         with torch.set_grad_enabled(gradients):
             try:
-                run = probe.run(sample)
+                run = probe.run(sample, trace)
                 results = probe.run_plan(self.plan, sample, [o.result or "" for o in self.outputs])
                 built = [output.build(results, run.rows, None) for output in self.outputs]
             except Exception as error:
                 raise Mismatch(f"fails {when}: {error!r}") from error
+            if reason := trace.objection(excused=probe.inspected):
+                raise Refusal(f"{when}, it {reason}")
             if run.skeleton != self.skeleton:
                 raise Mismatch(f"returns or stores other things {when}")
             pairs = []

@@ -23,7 +23,7 @@ from .tree import Skeleton, flatten, unflatten
 ANY = -1  # in a shape, any number of children from 2 up
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # Raise it with any change to the classes that a Swap holds, or to what their fields mean.
-FORMAT = 1
+FORMAT = 2
 
 Setting = tuple[Any, ...]
 

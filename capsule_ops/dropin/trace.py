@@ -5,7 +5,8 @@ branch that only acts on values the trials did not reach, so every operation on 
 a list of smooth ones.
 """
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ _SMOOTH = """
     _softmax _safe_softmax _log_softmax logsumexp
 """
 SMOOTH = frozenset(_SMOOTH.split())
-_SIZES = frozenset({"linalg_vector_norm", "norm", "sqrt", "exp", "_softmax"})
+_SIZES = frozenset({"linalg_vector_norm", "norm", "sqrt", "exp"})
 _MASK_TESTS = frozenset({"eq", "ne", "gt", "logical_not", "bitwise_not"})
 _NOISE = "draws random numbers (dropout or noise), so no other code gives the same result"
 _BRANCH = "reads a tensor's values in Python, so it may act differently on other data"
@@ -51,6 +52,7 @@ class Trace(TorchDispatchMode):
         self.objections: list[tuple[int, str]] = []  # with the number of the step
         self.random = False
         self.read: set[Key] = set()
+        self.added: set[Key] = set()  # as they are: a bias, never a weight
         self._keys = {_storage(x): key for key, x in sample.items()}
         self._levels = {at: MASK if key in masks else DATA for at, key in self._keys.items()}
         self._origins: dict[int, str] = {}
@@ -72,9 +74,9 @@ class Trace(TorchDispatchMode):
         given = (x for step in self.steps if step.name in names for x in step.arguments)
         return sorted({float(x) for x in given if type(x) in (int, float)})
 
-    def objection(self, outside: range = range(0)) -> str | None:
+    def objection(self, outside: range = range(0), excused: Collection[str] = ()) -> str | None:
         """The first reason, outside the given steps, why trials would prove nothing."""
-        reasons = (reason for step, reason in self.objections if step not in outside)
+        reasons = (why for at, why in self.objections if at not in outside and why not in excused)
         return _NOISE if self.random else next(reasons, None)
 
     def object(self, reason: str) -> None:
@@ -92,7 +94,12 @@ class Trace(TorchDispatchMode):
         inputs = [] if makes else _tensors((args, kwargs))
         level = max(map(self.level, inputs), default=CONSTANT)
         plain = tuple(x for x in args if not _tensors(x))
-        self.read.update(self._keys[at] for at in map(_storage, inputs) if at in self._keys)
+        if name in ("eq", "ne") and any(type(x) is float and math.isnan(x) for x in plain):
+            level = CONSTANT  # nothing equals NaN, so this guard never acts
+        keys = {self._keys[at] for at in map(_storage, inputs) if at in self._keys}
+        self.read |= keys
+        if name == "add":
+            self.added |= keys
         self.random |= torch.Tag.nondeterministic_seeded in func.tags
         if any(_storage(x) not in self._levels for x in inputs):
             self.object("reads a tensor that is no argument or floating-point attribute of it")
@@ -124,22 +131,29 @@ class Trace(TorchDispatchMode):
             return args[1].shape[2:].numel() == 1
         if name in ("max", "amax"):  # steadies a hand-written softmax; of a stack, it is a clamp
             return self._origins.get(_storage(args[0])) != "joined"
-        if name in ("clamp", "clamp_min"):
+        if name == "nan_to_num":  # finite logits give no NaN, and the trials cover masked ones
+            return self._origins.get(_storage(args[0])) == "shares" and not any(plain[:1])
+        if name in ("clamp", "clamp_min", "maximum"):
             x, floor, *ceiling = args
             if isinstance(floor, Tensor) and floor.numel() == 1 and self.level(floor) == CONSTANT:
                 floor = floor.item()
             small = type(floor) in (int, float) and floor <= LARGEST_FLOOR
-            return small and ceiling in ([], [None]) and self._origins.get(_storage(x)) == "size"
+            return small and ceiling in ([], [None]) and self._is_size(x)
         return name in SMOOTH
 
+    def _is_size(self, x: Tensor) -> bool:
+        return self._origins.get(_storage(x)) in ("size", "shares")
+
     def _origin(self, name: str, inputs: list[Tensor], plain: tuple[Any, ...]) -> str:
-        """Whether the result is a "size" (never negative), or "joined" from several tensors."""
+        """The result may be a "size" (never negative), a softmax's "shares", or "joined"."""
+        if name == "_softmax":
+            return "shares"
         if name in ("cat", "stack", "constant_pad_nd"):
             return "joined"
         square = (name, plain) == ("pow", (2,)) or (
             name == "mul" and inputs[1:] and inputs[0] is inputs[1]
         )
-        sizes = all(self._origins.get(_storage(x)) == "size" for x in inputs)
+        sizes = all(map(self._is_size, inputs))
         kept = name in ("sum", "mean", "clone", "_to_copy") and sizes
         return "size" if square or kept or name in _SIZES else ""
 

@@ -9,7 +9,7 @@ from torch import nn
 LN_2PI = math.log(2 * math.pi)
 
 
-def em(V, a, beta_a, beta_u, first, temperatures, eps, ln_2pi=LN_2PI):
+def em(V, a, beta_a, beta_u, first, temperatures, eps, ln_2pi=LN_2PI, under_log=0.0):
     """V [..., I, J, H] and a [..., I] -> the means [..., J, H] and activations [..., J]."""
     R = torch.full(V.shape[:-1], first)
     for t, temperature in enumerate(temperatures):
@@ -21,12 +21,14 @@ def em(V, a, beta_a, beta_u, first, temperatures, eps, ln_2pi=LN_2PI):
         out = torch.sigmoid(temperature * (beta_a.flatten() - cost))
         if t + 1 < len(temperatures):
             density = -((V - mean) ** 2 / (2 * var) + (ln_2pi + var.log()) / 2).sum(-1)
-            R = (density + out.log()).softmax(-1)
+            R = (density + (out + under_log).log()).softmax(-1)
     return mean.squeeze(-3), out.squeeze(-2)
 
 
 class Packed(nn.Module):
     """[N, H, W, 17 T] in and out. With `classes`, it returns the activations [N, J] alone."""
+
+    mixes_windows, under_log = False, 0.0
 
     def __init__(self, T=4, J=5, kernel=3, stride=2, classes=False, rounds=3, temperature=1e-3):
         super().__init__()
@@ -41,6 +43,8 @@ class Packed(nn.Module):
         if not self.classes:
             x = x.unfold(1, self.kernel, self.stride).unfold(2, self.kernel, self.stride)
             x = x.movedim(3, -1)  # [N, H', W', kh, kw, 17 T]
+            if self.mixes_windows:
+                x = x.permute(0, 3, 4, 1, 2, 5).reshape(x.shape)
         pose, a = x[..., : 16 * self.T], x[..., 16 * self.T :]
         pose, a = pose.reshape(*x.shape[:3], -1, 1, 4, 4), a.reshape(*x.shape[:3], -1)
         V = (pose @ self.weights).flatten(-2)
@@ -51,9 +55,8 @@ class Packed(nn.Module):
             V, a = (V + place).flatten(1, 3), a.flatten(1)
         temperatures = [self.temperature] * self.rounds
         a = a / (a + self.eps)
-        mean, a = em(
-            V, a, self.beta_a, self.beta_u, 1 / self.J, temperatures, self.eps, self.ln_2pi
-        )
+        constants = self.eps, self.ln_2pi, self.under_log
+        mean, a = em(V, a, self.beta_a, self.beta_u, 1 / self.J, temperatures, *constants)
         return a if self.classes else torch.cat([mean.flatten(3), a], 3)
 
 

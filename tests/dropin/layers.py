@@ -16,6 +16,8 @@ SQUASHES = {
     "eps on every norm": lambda s, q: (q.sqrt() + 1e-6) / (1 + (q.sqrt() + 1e-6) ** 2) * s,
     "eps on offset": lambda s, q: q.sqrt() * s / (1 + 1e-4 + q),
     "floored norm": lambda s, q: q / (1 + q) * s / q.sqrt().clamp(min=1e-8),
+    "norm at least": lambda s, q: q / (1 + q) * s / torch.max(q.sqrt(), torch.tensor(1e-8)),
+    "guard that never acts": lambda s, q: (q.sqrt() * s).masked_fill(q == torch.nan, 0) / (1 + q),
     "half": lambda s, q: q / (0.5 + q) * s / q.sqrt(),
     "unit": lambda s, q: s / (q + 1e-7).sqrt(),
 }
@@ -251,6 +253,36 @@ class ConvolvedVotes(nn.Module):
             if t < 2:
                 b = b + F.cosine_similarity(s[:, None], votes, 3)[:, :, :, None]
         return squash(s, 2)
+
+
+class NormalisedVotes(ConvolvedVotes):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Sequential(nn.Conv2d(4, 30, 3, bias=False), nn.BatchNorm2d(30))
+
+
+class AcrossPositions(ConvolvedVotes):
+    """One softmax over the types and the positions of the parents."""
+
+    def forward(self, x):
+        votes = self.conv(x.flatten(0, 1)).view(*x.shape[:2], 5, 6, -1)
+        b = torch.zeros_like(votes[:, :, :, 0])
+        for _ in range(3):
+            c = b.flatten(2).softmax(2).view_as(b)
+            v = squash(torch.einsum("nijg,nijdg->njdg", c, votes) + self.biases[..., 0], 2)
+            b = b + torch.einsum("njdg,nijdg->nijg", v, votes)
+        return v.unflatten(3, x.shape[3:])
+
+
+class WithPrimary(Dense):
+    """Makes its own children, from a sequence [N, 3, 6]."""
+
+    def __init__(self):
+        super().__init__()
+        self.primary = nn.Sequential(nn.Conv1d(3, 12, 3), nn.Tanh())
+
+    def forward(self, x):
+        return super().forward(squash(self.primary(x).view(len(x), 12, 4)))
 
 
 def variant(base=Dense, **members):

@@ -104,6 +104,14 @@ CASES = {
     "map, merely viewed": (lambda: wrapped(lambda x: x.view(-1, *U)), (8, 2, 3), "self.W"),
     "windows": (layers.Windows, (8, 5, 5), "F.unfold"),
     "convolved votes": (layers.ConvolvedVotes, (3, 4, 4, 4), "agreement='cosine'"),
+    "normalised votes": (layers.NormalisedVotes, (3, 4, 4, 4), "self.conv("),
+    "softmax across positions": (layers.AcrossPositions, (3, 4, 2, 2), ".repeat(4, 1)"),
+    "makes its children": (layers.WithPrimary, (3, 6), "squash(self.primary(x)"),
+    "returns its votes": (
+        variant(forward=lambda self, x: (plain(self, x), self.votes(x).transpose(1, 2))),
+        U,
+        "self.W",
+    ),
     "votes by conv1d": (
         lambda: variant(votes=lambda self, x: F.conv1d(x.mT, self.W).mT.unflatten(2, (5, 6)))(
             axes="jdk", shape=(30, 4, 1)
@@ -151,6 +159,7 @@ def test_dynamic_layer(name):
     assert expected in report.replaced["0"].call
     original.load_state_dict(enliven(model).state_dict())
     assert_same(model, original, torch.randn(7, *shape))
+    torch.testing.assert_close(model.state_dict(), original.state_dict())
 
 
 @pytest.mark.parametrize("form", layers.SQUASHES)
@@ -186,7 +195,20 @@ class Attending(Dense):
         return v
 
 
+class Guarded(Dense):
+    """A padded child has no parent left, so its softmax gives NaN."""
+
+    def forward(self, x, mask):
+        votes, b = self.votes(x), torch.zeros(len(x), 12, 5)
+        for _ in range(3):
+            c = b.masked_fill(mask[..., None] == 0, -math.inf).softmax(2).nan_to_num()
+            v = layers.squash((c[..., None] * votes).sum(1), form="eps in root")
+            b = b + self.agree(votes, v)
+        return v
+
+
 MASKED = {
+    "NaN replaced": lambda: Guarded((12, 5, 6, 6)),
     "after the softmax": layers.Interests,
     "shared matrix": lambda: layers.Interests(axes="jdk", shape=(30, 6)),
     "a factor": lambda: variant(
@@ -223,6 +245,12 @@ def test_logits_given_by_the_caller():
     assert_same(layer, original, torch.randn(3, 12, 5, 6), torch.randn(3, 12, 5, 1))
 
 
+def test_a_submodule_that_routes_is_swapped_itself():
+    layer = variant(forward=lambda self, x: plain(self, self.below(x)))((5, 3, 6, 2))
+    layer.below = Dense()
+    assert list(swapped(layer, torch.randn(4, *U))[1].replaced) == ["below"]
+
+
 def test_batch_on_the_second_axis():
     layer = enliven(wrapped(lambda x: x.transpose(0, 1), axes="jkd"))
     original, _ = swapped(layer, torch.randn(12, 4, 4))
@@ -240,6 +268,7 @@ def planes(rows, side):
 EM_CASES = {
     "packed": (Packed, packed, 5),
     "packed, other settings": (lambda: Packed(stride=1, rounds=2, temperature=0.05), packed, 4),
+    "packed, windows mixed up": (variant(Packed, mixes_windows=True), packed, 5),
     "packed classes": (lambda: Packed(kernel=1, classes=True), packed, 4),
     "planes": (Planes, planes, 4),
     "planes, padded": (lambda: Planes(stride=2, padding=1), planes, 5),
@@ -258,7 +287,10 @@ def test_em_layer(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["learned logits", "bias on the votes", "text", "mean, parents", "windows", "convolved votes"],
+    [
+        *("learned logits", "bias on the votes", "text", "mean, parents", "windows"),
+        *("convolved votes", "softmax across positions", "makes its children"),
+    ],
 )
 def test_the_reported_call_runs_and_gives_the_same_numbers(name):
     make, shape, _ = CASES[name]

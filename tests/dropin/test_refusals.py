@@ -11,7 +11,7 @@ from torch import nn
 from capsule_ops import accelerate
 
 from .em_layers import Packed
-from .layers import Dense, squash, variant
+from .layers import ConvolvedVotes, Dense, squash, variant
 
 OUTSIDE = torch.zeros(5)
 UNKNOWN = "no known routing rule"
@@ -54,8 +54,8 @@ def caching(self, x, v):
     return v
 
 
-def keeping_votes(self, votes):
-    self.last_votes = votes
+def keeping_a_sum(self, votes):
+    self.total = votes.sum(1)
     return votes
 
 
@@ -115,6 +115,15 @@ CASES = {
         "in Python",
     ),
     "large batches": (lambda: voting(lambda s, V: V / 2 if len(V) > 500 else V), "batch size"),
+    "far clamp in large batches": (
+        lambda: voting(lambda s, V: V.clamp(max=1e6) if len(V) > 4 else V),
+        "it applies clamp",
+    ),
+    "cleans its votes": (lambda: voting(lambda s, V: V.nan_to_num()), "applies nan_to_num"),
+    "large floor": (
+        lambda: sharing(lambda b: torch.max(b.softmax(2), torch.tensor(1e-5))),
+        "applies maximum",
+    ),
     "the example's batch": (lambda: voting(lambda s, V: V / 2 if len(V) == 8 else V), "size 8"),
     "training mode": (lambda: voting(lambda s, V: V * (1 + s.training)), "training mode"),
     "no_grad": (lambda: voting(lambda s, V: V * (1 + torch.is_grad_enabled())), "known rule"),
@@ -131,7 +140,7 @@ CASES = {
     "counts calls": (lambda: around(counting), "calls"),
     "keeps a log": (lambda: with_attributes(around(logging), history=[]), "changes history"),
     "fills a cache": (lambda: with_attributes(around(caching), _cache={}), "changes _cache"),
-    "keeps its votes": (lambda: voting(keeping_votes), "last_votes"),
+    "keeps a sum": (lambda: voting(keeping_a_sum), "total"),
     "gradient hook": (lambda: voting(watching), "watches the gradient"),
     "warm start": (
         lambda: with_attributes(small(forward=warm_start), b=torch.zeros(6, 3)),
@@ -172,6 +181,17 @@ def test_em_with_another_rule():
 
     report = accelerate(Shifted(kernel=1, classes=True), torch.rand(2, 3, 3, 68))
     assert UNKNOWN in report.skipped[""]
+
+
+def test_an_epsilon_under_the_log_of_an_activation():
+    layer = variant(Packed, under_log=1e-8)(T=2, J=2, kernel=1, classes=True)
+    assert "activations are tiny" in accelerate(layer, torch.rand(2, 10, 10, 34)).skipped[""]
+
+
+def test_the_submodule_that_makes_the_votes_is_not_blamed():
+    doubled = variant(ConvolvedVotes, forward=lambda s, x: 2 * ConvolvedVotes.forward(s, x))
+    reason = accelerate(doubled(), torch.randn(2, 3, 4, 2, 2)).skipped[""]
+    assert reason == f"{UNKNOWN} gives its output from what conv returns"
 
 
 def test_attention_is_no_routing():

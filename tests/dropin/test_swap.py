@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from capsule_ops import accelerate
 from capsule_ops.dropin import restore, swap
+from capsule_ops.dropin.probe import Probe
 
 from . import layers
 from .em_layers import Packed
@@ -303,6 +304,39 @@ def test_a_fixed_batch_size(rows):
     assert_same(layer, original, torch.randn(8, 12, 4))
     with pytest.raises(RuntimeError, match="must match"):
         layer(torch.randn(4, 12, 4))
+
+
+BATCH = 32
+CONFIG = SimpleNamespace(batch=32)
+BUILT_FOR_32 = {
+    "a literal": lambda self, votes: torch.zeros(32, 12, 5),
+    "a global": lambda self, votes: torch.zeros(BATCH, 12, 5),
+    "a global's field": lambda self, votes: torch.zeros(CONFIG.batch, 12, 5),
+    "a dict of its own": lambda self, votes: torch.zeros(self.settings["batch"], 12, 5),
+}
+
+
+@pytest.mark.parametrize("name", BUILT_FOR_32)
+def test_a_large_fixed_batch_is_probed_at_a_small_one(name, monkeypatch):
+    layer, x = enliven(variant(start=BUILT_FOR_32[name])()), torch.randn(32, 12, 4)
+    layer.settings = {"batch": 32}
+    sizes, run = [], Probe.run_as_is
+    monkeypatch.setattr(Probe, "run_as_is", lambda p, s: sizes.append(p.rows_of(s)) or run(p, s))
+    original, report = swapped(layer, x)
+    assert sizes.count(32) == 2 and "only takes batches of 32" in str(report)
+    assert (BATCH, CONFIG.batch, layer.settings) == (32, 32, {"batch": 32})
+    assert_same(layer, original, x)
+
+
+def test_a_constant_that_only_equals_the_batch_size_is_no_batch_size():
+    def start(self, votes):
+        return torch.zeros(32, 12, 5)
+
+    def share(self, b):  # the paper's rule only if 32 is replaced by the size of a small batch
+        return b.softmax(2) * (BATCH // 4 + 1)
+
+    layer = variant(start=start, share=share)()
+    assert "at batch size 32" in accelerate(layer, torch.randn(32, 12, 4)).skipped[""]
 
 
 def test_what_forward_stores_is_still_stored():
