@@ -88,10 +88,13 @@ def dynamic_routing(
         if over == CHILDREN or return_couplings or logits is not None:
             logits = removed
 
-    if weight is not None and algebra.beats_kernel(weight, pairs, settings):
+    shortcut = (
+        None if weight is None else algebra.shortcut(weight, pairs[-2], plain_softmax, settings)
+    )
+    if shortcut is not None:
         with no_autocast(u):
             tensors = cast(working_dtype(dtype), u, weight, activation, logits, bias)
-            output, couplings = algebra.route_in_child_space(tensors, pairs, settings)
+            output, couplings = shortcut(tensors, pairs, settings)
     else:
         if weight is not None and weight.shape[1] != pairs[-1]:
             weight = weight.expand(-1, pairs[-1], -1, -1)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import capsule_ops
+from capsule_ops.functional import algebra
 
 from .contract import EVERY_PASS, check, dynamic_inputs
 
@@ -25,6 +26,13 @@ OPTIONS = [
     {"return_couplings": True},
     {"return_couplings": True, "detach_votes": True, "agreement": "cosine", "leaky": True},
 ]
+
+
+@pytest.fixture(autouse=True)
+def kernels_only(request, monkeypatch):
+    """The kernels must be right where a shortcut would stand in for them too."""
+    if "take_no_kernel" not in request.node.name:
+        monkeypatch.setattr(algebra, "shortcut", lambda *_: None)
 
 
 @AXES
@@ -109,11 +117,21 @@ def test_one_gradient_alone(backend, name, detach):
 @pytest.mark.parametrize("options", OPTIONS[:6] + OPTIONS[7:11], ids=str)
 @pytest.mark.parametrize("backend", ["baseline"], indirect=True)
 def test_shared_weights_take_no_kernel(backend, over, options):
-    for inputs in dynamic_inputs(T=1), dynamic_inputs(T=1, extras=EXTRAS):
+    for inputs in dynamic_inputs(I=53, T=1), dynamic_inputs(I=53, T=1, extras=EXTRAS):
         check(backend, "dynamic_routing", inputs | options | {"softmax_over": over}, passes=())
         assert not EVERY_PASS & set(backend.ran)
-    shared = dynamic_inputs(T=1, J=1) | {"logits": torch.randn(6, 4), "softmax_over": over}
+    shared = dynamic_inputs(I=53, T=1, J=1) | {"logits": torch.randn(53, 4), "softmax_over": over}
     check(backend, "dynamic_routing", shared | options, passes=())
+
+
+@pytest.mark.parametrize("extras", [(), ("bias", "activation", "mask")], ids=["bare", "extras"])
+@pytest.mark.parametrize("types", [6, 2])
+@pytest.mark.parametrize("backend", ["baseline", "cuda"], indirect=True)
+def test_single_sums_take_no_kernel(backend, extras, types):
+    for J, options in (3, {"iterations": 1}), (1, {"detach_votes": True, "squash_output": False}):
+        inputs = dynamic_inputs(J=J, T=types, extras=extras)
+        check(backend, "dynamic_routing", inputs | options, passes=())
+        assert not EVERY_PASS & set(backend.ran)
 
 
 @AXES

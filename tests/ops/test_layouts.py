@@ -80,9 +80,13 @@ def test_no_rows(backend, name, make):
 
 
 def test_no_rows_by_algebra():
-    for function, types in (dynamic_routing, 1), (capsule_ops.batch_mean_routing, 6):
-        weight = torch.randn(types, 3, 4, 5, requires_grad=True)
-        function(torch.randn(0, 6, 4), weight).sum().backward()
+    for function, iterations in (
+        (dynamic_routing, 1),
+        (dynamic_routing, 3),
+        (capsule_ops.batch_mean_routing, 3),
+    ):
+        weight = torch.randn(1, 3, 4, 5, requires_grad=True)
+        function(torch.randn(0, 53, 4), weight, iterations).sum().backward()
         assert not weight.grad.any()
 
 

@@ -62,9 +62,9 @@ def test_padding(backend, ops, over):
     near(got, [[[15 / 26, 20 / 26], [0, 0]]])
 
 
-@pytest.mark.parametrize("types", [6, 1])
+@pytest.mark.parametrize("types", [53, 1])
 def test_masked_nan_never_reaches_the_weights(backend, ops, types):
-    inputs = dynamic_inputs(T=types, extras=["mask", "activation", "logits"])
+    inputs = dynamic_inputs(I=53, T=types, extras=["mask", "activation", "logits"])
     for name in "u", "activation", "logits":
         inputs[name][~inputs["mask"]] = math.nan
     all_finite(derivatives(ops.dynamic_routing, backend.move(inputs)))
