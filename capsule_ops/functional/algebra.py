@@ -10,7 +10,6 @@ from ..kernels.settings import CHILDREN, Settings
 from ..reference.primitives import softmax
 from .primitives import squash
 
-
 # Below this I * K * D, a row's products are too small for BLAS: at 576 the kernel took half the
 # time, and at 1,024 the same.
 _LEAST_WORK = 1024
