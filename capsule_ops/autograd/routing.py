@@ -18,6 +18,7 @@ _CALL = (
 )
 _UPSTREAM = "bool[] wanted, Tensor grad_output, Tensor? grad_couplings"
 _GRADIENTS = ", ".join(["Tensor"] * GRADIENTS)  # one that is not wanted is empty
+_NO_THIRD = "fused routing has no third derivative: use capsule_ops.reference, or torch.func"
 _CONSTANTS = (None, None, None)  # the gradients of coordinates and the two lists
 
 
@@ -72,7 +73,7 @@ class RoutingBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple:
-        grad_output, grad_couplings, *inputs = ctx.saved_tensors
+        grad_output, grad_couplings, *inputs = map(_Fence.around, ctx.saved_tensors)
         wanted = list(ctx.needs_input_grad[5 : 5 + GRADIENTS])
         output, couplings, *gradients = route_double_backward(
             *_only(ctx.wanted, tangents), wanted, grad_output, grad_couplings, *inputs, *ctx.lists
@@ -82,7 +83,11 @@ class RoutingBackward(torch.autograd.Function):
 
 
 class RoutingDoubleBackward(torch.autograd.Function):
-    """-> the tangents of the output, the couplings and the gradients."""
+    """-> the tangents of the output, the couplings and the gradients.
+
+    It is linear in the tangents that come in, and that is the one derivative it has: enough for
+    `torch.autograd.functional.hvp`. Any other would be a third derivative, and raises.
+    """
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -90,14 +95,47 @@ class RoutingDoubleBackward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
-        pass
+        ctx.wanted, *tensors = inputs[GRADIENTS:-2]
+        ctx.lists = inputs[-2:]
+        ctx.fenced = all(map(_Fence.guards, tensors))
+        ctx.save_for_backward(*tensors, output[1])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple:
-        raise NotImplementedError(
-            "fused routing has no third backward pass: use capsule_ops.reference or torch.func "
-            "(or, in place of torch.autograd.functional.hvp, its equal vhp)"
-        )
+    def backward(ctx: Any, *upstream: Tensor) -> tuple:
+        if not ctx.fenced:
+            raise NotImplementedError(_NO_THIRD)
+        grad_output, grad_couplings, *inputs, couplings = ctx.saved_tensors
+        wanted, call = list(ctx.needs_input_grad[:GRADIENTS]), (*inputs, *ctx.lists)
+        of_outputs = upstream[0], None if grad_couplings is None else upstream[1]
+        no_state = couplings.new_empty(0)
+        by_jacobian = route_backward(wanted, *of_outputs, couplings.detach(), no_state, *call)
+        by_hessian = route_double_backward(
+            *_only(ctx.wanted, upstream[2:]), wanted, grad_output, grad_couplings, *call
+        )[2:]
+        totals = [a + b for a, b in zip(by_jacobian, by_hessian, strict=True)]
+        return *_only(wanted, totals), *[None] * (len(ctx.needs_input_grad) - GRADIENTS)
+
+
+class _Fence(torch.autograd.Function):
+    """An identity that raises in backward, which autograd runs only if that gradient is needed."""
+
+    @staticmethod
+    def around(x: Tensor | None) -> Any:
+        builds_graph = x is not None and x.requires_grad and torch.is_grad_enabled()
+        return _Fence.apply(x) if builds_graph else x
+
+    @staticmethod
+    def guards(x: Tensor | None) -> bool:
+        return x is None or not x.requires_grad or hasattr(x.grad_fn, "is_fence")
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.is_fence = True
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        raise NotImplementedError(_NO_THIRD)
 
 
 def _only(wanted: list[bool], tensors: Any) -> list[Tensor | None]:

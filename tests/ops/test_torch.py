@@ -180,6 +180,20 @@ def test_the_output_may_be_changed_in_place(backend):
     assert_close(inputs["u"].grad, want)
 
 
+@EACH
+def test_hessian_vector_products(backend, name):
+    inputs = backend.move(INPUTS[name](), torch.float64)
+    directions = tuple(torch.randn_like(x) for x in positional(name, inputs)[1])
+
+    def product(ops):
+        call, tensors = positional(name, inputs, ops)
+        return torch.autograd.functional.hvp(
+            lambda *xs: sum(y.sin().sum() for y in call(*xs)), tensors, directions
+        )
+
+    assert_close(product(capsule_ops), product(reference))
+
+
 def test_a_third_derivative_raises(backend):
     u = backend.move(dynamic_inputs(given=True))["u"]
     total = capsule_ops.dynamic_routing(u).sum()
