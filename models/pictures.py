@@ -77,7 +77,9 @@ def parse_tree(tree: ParseTree, image: Tensor, classes: Sequence[str]) -> Figure
         axes.imshow(shown.numpy(), cmap="gray")
         y, x = torch.meshgrid(level.centres, level.centres, indexing="ij")
         share = level.share.sum(-1)
-        area = share / share.max().clamp_min(1e-30) * (90 / len(level.centres)) ** 2
+        spacing = float(level.centres.diff().mean()) if len(level.centres) > 1 else 4.0
+        widest = 160 * spacing / image.shape[-1]  # in points; a panel is about 190 wide
+        area = share / share.max().clamp_min(1e-30) * widest**2
         axes.scatter(x.numpy(), y.numpy(), area.numpy(), _COLOUR, alpha=0.6, linewidths=0)
         axes.set_title(f"capsule layer {depth}" if depth else "primary capsules")
         axes.set_axis_off()
