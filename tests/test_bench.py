@@ -1,6 +1,7 @@
 """The benchmark's harness, on tiny shapes and with no torch.compile."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -69,6 +70,8 @@ def test_one_command_prints_and_saves_the_report(tmp_path):
     printed = subprocess.check_output(
         [sys.executable, "-m", "pytest", "bench", *options.split(), f"--results={tmp_path}"],
         cwd=Path(__file__).parents[1],
+        # pytest-benchmark times nothing where it sees the variables of an xdist worker.
+        env={name: value for name, value in os.environ.items() if "XDIST" not in name},
         encoding="utf-8",
     )
     files = {path.suffix: path for path in tmp_path.iterdir()}
