@@ -10,8 +10,8 @@ from ..kernels.settings import CHILDREN, Settings
 from ..reference.primitives import softmax
 from .primitives import squash
 
-# Below this I * K * D, a row's products are too small for BLAS: at 576 the kernel took half the
-# time, and at 1,024 the same.
+# Below this I * K * D, a row's products are mostly too small for BLAS. The kernel took 0.2 of their
+# time at 320, 1.3 at 512, 0.5 at 576 and the same at 1,024.
 _LEAST_WORK = 1024
 
 

@@ -7,8 +7,8 @@ from ..autograd import routing
 from ..kernels.routing import Inputs
 from ..kernels.settings import Settings
 
-# The saved state is about 6 / I of the votes. Below this many children, a CPU reads given votes
-# again faster than it writes the state and reads it back.
+# The saved state is about 6 / I of the votes, so with few children a CPU reads given votes again
+# sooner than it writes the state and reads it back. Timed at I = 4; the bound is an estimate.
 _FEW_CHILDREN = 64
 
 
