@@ -57,9 +57,11 @@ if(CAPSULE_CPU)
   function(add_instruction_set target scalar bytes tuned)
     set(definitions CAPSULE_VECTOR_BYTES=${bytes} CAPSULE_TUNED=${tuned})
     set(options ${OpenMP_CXX_FLAGS} -Wno-psabi ${ARGN})
+    # GCC would otherwise put off a product's multiply-adds, and spill all of their operands.
+    list(APPEND options $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
     add_rules(_capsule_ops_cpu ${target} ${scalar} csrc/cpu/routing.cpp
               "${definitions}" "${options}")
-    add_variant(_capsule_ops_cpu squash_${target}_${scalar} csrc/cpu/squash.cpp
+    add_variant(_capsule_ops_cpu standalone_${target}_${scalar} csrc/cpu/standalone.cpp
                 "CAPSULE_TARGET=${target};CAPSULE_SCALAR=${scalar};${definitions}" "${options}")
   endfunction()
 

@@ -103,6 +103,7 @@ void bind_routing(py::module_& module, auto choose) {
     CAPSULE_READ(grad_logits);
     CAPSULE_READ(grad_parameters);
     CAPSULE_READ(workers);
+    CAPSULE_READ(room);
     CAPSULE_READ(device);
     CAPSULE_READ(stream);
     RoutingEntry* entry = choose(target, p);

@@ -15,7 +15,8 @@
 #define CAPSULE_UNROLL_ON_GPU _Pragma("unroll")
 #define CAPSULE_KERNEL CAPSULE_FN
 #else
-#define CAPSULE_FN inline __attribute__((always_inline))
+// GCC's `flatten` stops at an always_inline function, and leaves the lambdas in it as calls.
+#define CAPSULE_FN inline
 #define CAPSULE_HOST_FN CAPSULE_FN
 #define CAPSULE_UNROLL _Pragma("GCC unroll 16")
 #define CAPSULE_UNROLL_ON_GPU

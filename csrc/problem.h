@@ -9,7 +9,7 @@ namespace capsule {
 using Index = std::int64_t;
 
 // Raised with every change to this file, so that Python can refuse a stale binary.
-constexpr int kInterface = 2;
+constexpr int kInterface = 3;
 
 // The saved state holds a multiple of this many rows, so its size is the same on every device.
 constexpr int kRowPadding = 16;
@@ -70,6 +70,7 @@ struct Problem {
   View grad_children, grad_weight, grad_activation, grad_logits, grad_parameters;
 
   int workers;  // threads, or multiprocessors
+  Index room;   // the bytes in which a CPU may keep votes between sweeps
   int device;
   void* stream;
 };
@@ -80,16 +81,27 @@ struct Problem {
 // With a null workspace an entry point only returns the bytes that it needs.
 using RoutingEntry = std::size_t(const Problem&, bool backward, void* workspace);
 
-// The stand-alone squash, along the last axis of [*rows, size]; its backward if `grad` is there.
+// The stand-alone squash along the middle axis of contiguous tensors [outer, size, inner]. It fills
+// `grad_x` if there is a `grad`, and `output` if that is there. With a `tangent` of x, both receive
+// their tangents.
 struct SquashProblem {
-  bool float64;
-  Index rows[3];
-  int size;
-  double offset, root_eps;
-  View x, grad, result;
   int workers;
+  Index outer;
+  int size;
+  Index inner;
+  double offset, root_eps;
+  void *x, *tangent, *grad, *grad_x, *output;
 };
 
 using SquashEntry = std::size_t(const SquashProblem&, void* workspace);
+
+// The stand-alone votes [N, I, J, P, D], from pose [N, I, P, K] and weight [T, J, K, D].
+struct VotesProblem {
+  int workers;
+  Index N, I, T, J, P, K, D;
+  void *pose, *weight, *votes;  // contiguous
+};
+
+using VotesEntry = void(const VotesProblem&);
 
 }  // namespace capsule

@@ -12,6 +12,8 @@
   template <class Scalar>                                                         \
   std::size_t squash(const SquashProblem&, void*);                                \
   template <class Scalar>                                                         \
+  void votes(const VotesProblem&);                                                \
+  template <class Scalar>                                                         \
   RoutingEntry* routing_for(RuleName rule) {                                      \
     return rule == RuleName::em ? routing<Em, Scalar> : routing<Dynamic, Scalar>; \
   }                                                                               \

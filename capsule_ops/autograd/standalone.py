@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import reference
 from .._precision import no_autocast
 from ..kernels import standalone
+from ..kernels.backends import needs_dispatcher, uses_triton
 from .library import register
 
 
@@ -29,7 +30,7 @@ class Squash(torch.autograd.Function):
 
 
 class SquashBackward(torch.autograd.Function):
-    """Its own derivative is the reference's, so squash has derivatives of every order."""
+    """Its own derivative can be the reference's, so squash has derivatives of every order."""
 
     @staticmethod
     def forward(x: Tensor, dim: int, offset: float, eps: float, grad: Tensor) -> Tensor:
@@ -43,12 +44,17 @@ class SquashBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tangent: Tensor) -> tuple:
         dim, offset, eps = ctx.options
+        x, grad = ctx.saved_tensors
+        last_order = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        if last_order and not uses_triton(x) and not needs_dispatcher([x, grad, *tangent]):
+            d_x, d_grad = standalone.squash_tangents(x, dim, offset, eps, grad, *tangent)
+            return d_x, None, None, None, d_grad
 
         def gradient(x: Tensor, grad: Tensor) -> Tensor:
             pull = torch.func.vjp(lambda x: reference.squash(x, dim, offset=offset, eps=eps), x)[1]
             return pull(grad)[0]
 
-        d_x, d_grad = torch.func.vjp(gradient, *ctx.saved_tensors)[1](*tangent)
+        d_x, d_grad = torch.func.vjp(gradient, x, grad)[1](*tangent)
         return d_x, None, None, None, d_grad
 
 
@@ -66,13 +72,17 @@ class Votes(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple:
         pose, weight = ctx.saved_tensors
-        repeats = pose.shape[1] // weight.shape[0], weight.shape[0]
-        grad, d_pose, d_weight = grads[0].unflatten(1, repeats), None, None
+        (N, I, P, K), (T, J, _, D) = pose.shape, weight.shape
+        rows, d_pose, d_weight = N * (I // T), None, None
+        # One product for each weight type. `is_grads_batched` has no rule for einsum or unflatten.
+        grad = grads[0].reshape(rows, T, J, P, D).permute(1, 0, 3, 2, 4).reshape(T, rows * P, J * D)
         with no_autocast(grad):
             if ctx.needs_input_grad[0]:
-                d_pose = torch.einsum("nrtjpd,tjkd->nrtpk", grad, weight).flatten(1, 2)
+                d_pose = grad.bmm(weight.mT.reshape(T, J * D, K)).reshape(T, rows, P, K)
+                d_pose = d_pose.transpose(0, 1).reshape(N, I, P, K)
             if ctx.needs_input_grad[1]:
-                d_weight = torch.einsum("nrtjpd,nrtpk->tjkd", grad, pose.unflatten(1, repeats))
+                children = pose.reshape(rows, T, P, K).permute(1, 3, 0, 2).reshape(T, K, rows * P)
+                d_weight = children.bmm(grad).reshape(T, K, J, D).transpose(1, 2)
         return d_pose, d_weight
 
 

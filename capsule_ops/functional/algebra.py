@@ -1,5 +1,6 @@
 """Dynamic routing where matrix products beat a kernel."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -50,22 +51,37 @@ def route_in_child_space(
     u, weight, activation, logits, bias = tensors  # the weight is [1, J or 1, K, D]
     live = u, weight[0]
     held = (u.detach(), weight[0].detach()) if settings.detach_votes else live
+    axis = -1 if settings.over == CHILDREN else -2
     b = (u.new_zeros(()) if logits is None else logits).expand(pairs).mT  # [..., J, I]
+    empty = None
+    if logits is not None and not settings.leaky:  # torch's softmax of nothing is NaN, not 0
+        empty = b.detach().amax(axis, keepdim=True) == -math.inf
+        b = b.contiguous().masked_fill(empty, 0)
     start = b if settings.accumulate else torch.zeros_like(b).masked_fill(b == -math.inf, -math.inf)
+    # What multiplies the couplings: [..., 1, I], or [..., J, 1] for a softmax over children.
+    gains = [] if empty is None else [(~empty).to(u.dtype)]
+    if activation is not None:
+        gains.append(activation.expand(pairs[:-1])[..., None, :])
     query = None  # [..., J, K]
     for t in range(len(settings.schedule)):
         last = t == len(settings.schedule) - 1
         children, matrices = live if last else held
-        c = softmax(b, -1 if settings.over == CHILDREN else -2, bool(settings.leaky))
-        w = c if activation is None else c * activation.expand(pairs[:-1])[..., None, :]
-        s = torch.einsum("...jk,jkd->...jd", w @ children, matrices)
+        c = softmax(b, axis, leaky=True) if settings.leaky else b.softmax(axis)
+        s = _each_parent(functools.reduce(torch.mul, gains, c) @ children, matrices)
         if bias is not None:
             s = s + bias
         if not last:
-            pulled = torch.einsum("...jd,jkd->...jk", _squash(s, settings), matrices)
+            pulled = _each_parent(_squash(s, settings), matrices.mT)
             query = pulled if query is None or not settings.accumulate else query + pulled
             b = start + query @ children.mT
-    return _output(s, settings), c.mT.contiguous() if settings.return_couplings else c
+    if settings.return_couplings:
+        c = (c if empty is None else c * gains[0]).mT.contiguous()
+    return _output(s, settings), c
+
+
+def _each_parent(x: Tensor, matrices: Tensor) -> Tensor:
+    """[..., J, K] and [J or 1, K, D] -> [..., J, D]."""
+    return x @ matrices[0] if len(matrices) == 1 else torch.einsum("...jk,jkd->...jd", x, matrices)
 
 
 def _squash(s: Tensor, settings: Settings) -> Tensor:

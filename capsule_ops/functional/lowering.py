@@ -10,6 +10,7 @@ from ..kernels.settings import Settings
 # The saved state is about 6 / I of the votes, so with few children a CPU reads given votes again
 # sooner than it writes the state and reads it back. Timed at I = 4; the bound is an estimate.
 _FEW_CHILDREN = 64
+_FEW_ROWS = 4
 
 
 def route(inputs: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -21,5 +22,13 @@ def route(inputs: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
         weight = weight.contiguous()
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     cheap_to_redo = weight is None and children.is_cpu and children.shape[-3] < _FEW_CHILDREN
+    cheap_to_redo |= children.is_cpu and not settings.window and _few_rows(children, weight)
     settings = settings._replace(save=bool(trains and not cheap_to_redo))
     return routing.route(children, weight, *inputs[2:], *settings.pack())[:2]
+
+
+def _few_rows(children: Tensor, weight: Tensor | None) -> bool:
+    """Whether the CPU kernels should fold each row across the SIMD lanes, which saves no state."""
+    if torch.compiler.is_compiling():  # the batch may be dynamic
+        return False
+    return children.shape[: -3 if weight is None else -2].numel() <= _FEW_ROWS

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from .. import _checks, reference
+from .._precision import cast
 from .._tracing import fx_leaf
 from ..autograd import standalone
 from ..kernels.backends import fused
@@ -30,19 +31,21 @@ def vector_votes(u: Tensor, weight: Tensor) -> Tensor:
     Routing does not need this: given `u` and `weight`, it never stores the votes.
     """
     dtype = _checks.votes("u", u, "I K", weight)
-    return _votes(u.to(dtype).unsqueeze(-2), weight.to(dtype)).squeeze(-2)
+    return _votes(*cast(dtype, u.unsqueeze(-2), weight)).squeeze(-2)
 
 
 @fx_leaf
 def matrix_votes(pose: Tensor, weight: Tensor) -> Tensor:
     """Each pose times each weight: pose [..., I, P, K] -> [..., I, J, P, D]."""
     dtype = _checks.votes("pose", pose, "I P K", weight)
-    return _votes(pose.to(dtype), weight.to(dtype))
+    return _votes(*cast(dtype, pose, weight))
 
 
 def _votes(pose: Tensor, weight: Tensor) -> Tensor:
     if not fused(pose):
         return reference.primitives.votes(pose, weight)
     rows = pose.shape[:-3]
+    if len(rows) == 1:
+        return standalone.votes(pose, weight)
     votes = standalone.votes(pose.reshape(math.prod(rows), *pose.shape[-3:]), weight)
     return votes.view(*rows, *votes.shape[1:])

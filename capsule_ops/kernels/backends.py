@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-INTERFACE = 2  # kInterface in csrc/problem.h
+INTERFACE = 3  # kInterface in csrc/problem.h
 REINSTALL = "run `pip install .` in the capsule-ops checkout"
 
 
@@ -25,6 +25,9 @@ class Backend:
     target: str
     workers: int | None = None  # None: torch's thread count
     triton: bool = False  # whether Triton holds the stand-alone squash and votes
+    # For the votes of a few rows on a CPU. glibc maps 32 MiB or more afresh on every call, and
+    # those page faults cost more than making the votes again.
+    room: int = 24 << 20
 
 
 def _load(name: str) -> ModuleType:
@@ -108,6 +111,35 @@ def fused(x: Tensor, *, routing: bool = False) -> bool:
     # torch API: tests/ops/test_torch.py fails if either changes.
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
+    if torch.jit.is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()):
         return False
     return x.is_cpu or (x.is_cuda and _gpu_has_kernels(x.device.index, routing))
+
+
+def _plain_keys(device: str) -> set[int]:
+    """What the dispatcher sees in an ordinary tensor: one that autograd tracks, or one made in
+    inference mode."""
+    key, keys = torch._C._parse_dispatch_key, torch._C.DispatchKeySet
+    inference = keys(key(device)) | keys(key(f"Autocast{device}"))
+    tracked = inference | keys(key(f"Autograd{device}")) | keys(key("ADInplaceOrView"))
+    return {inference.raw_repr(), tracked.raw_repr()}
+
+
+_PLAIN_KEYS = _plain_keys("CPU") | _plain_keys("CUDA")
+
+
+def needs_dispatcher(tensors: list[Tensor]) -> bool:
+    """Whether a mode, a transform, a profiler or a special tensor has to see a call as an op.
+
+    This is private torch API too, and tested in the same place.
+    """
+    keys = torch._C._dispatch_keys
+    for x in tensors:
+        if keys(x).raw_repr() not in _PLAIN_KEYS:
+            return True
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch.overrides.has_torch_function(tensors)
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._profiler_enabled()
+    )

@@ -15,6 +15,7 @@ class Call:
         self.fields: dict[str, object] = {
             "float64": dtype == torch.float64,
             "workers": backend.workers or torch.get_num_threads(),
+            "room": backend.room,
         }
 
     def view(

@@ -1,41 +1,53 @@
-"""Calls the stand-alone squash and vote kernels: Triton on a GPU, C++ and BLAS on a CPU."""
+"""Calls the stand-alone squash and vote kernels: Triton on a GPU, C++ on a CPU."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from .._precision import working_dtype
-from ..reference import primitives
 from . import backends
-from .calls import Call, three_axes
 
 
 def squash(x: Tensor, dim: int, offset: float, eps: float, grad: Tensor | None = None) -> Tensor:
     """The squash of x or, given the gradient of that, the gradient of x."""
-    if backends.uses_triton(x):
-        from .. import triton_kernels  # Triton is slow to import, and exists only on Linux
+    if not backends.uses_triton(x):
+        return _squash_on_cpu(x, dim, offset, eps, grad, None)[0]
+    from .. import triton_kernels  # Triton is slow to import, and exists only on Linux
 
-        if grad is None:
-            return triton_kernels.squash_forward(x, dim, offset, eps)
-        return triton_kernels.squash_backward(grad, x, dim, offset, eps)
+    if grad is None:
+        return triton_kernels.squash_forward(x, dim, offset, eps)
+    return triton_kernels.squash_backward(grad, x, dim, offset, eps)
 
-    dtype, backend = working_dtype(x.dtype), backends.cpu
-    result = x.new_empty(x.shape, dtype=dtype)
-    call = Call(backend, x.device, dtype)
-    for name, tensor in ("x", x), ("grad", grad), ("result", result):
-        if tensor is None:
-            continue
-        if x.dim() > 4:
-            outer, inner = x.shape[:dim].numel(), x.shape[dim + 1 :].numel()
-            rows = tensor.to(dtype).reshape(outer, x.shape[dim], inner).mT
-        else:
-            rows = tensor.to(dtype).movedim(dim, -1)
-        call.view(name, rows, rows.dim() - 1)
-    call.fields.update(
-        rows=three_axes(rows.shape[:-1]), size=x.shape[dim], offset=offset, root_eps=eps**0.5
-    )
-    if x.numel():
-        backend.module.squash(backend.target, call.fields, call.allocate)
-    return result.to(x.dtype)
+
+def squash_tangents(
+    x: Tensor, dim: int, offset: float, eps: float, grad: Tensor, tangent: Tensor
+) -> list[Tensor]:
+    """On a CPU: how the gradient of x, and the squash, change as x moves along `tangent`."""
+    return _squash_on_cpu(x, dim, offset, eps, grad, tangent)
+
+
+def _squash_on_cpu(
+    x: Tensor, dim: int, offset: float, eps: float, grad: Tensor | None, tangent: Tensor | None
+) -> list[Tensor]:
+    backend, dtype, shape = backends.cpu, working_dtype(x.dtype), tuple(x.shape)
+    wide = _packed(x, dtype)
+    results = [torch.empty_like(wide)]
+    addresses = [wide.data_ptr(), 0, 0, 0, results[0].data_ptr()]  # as in SquashProblem
+    if grad is not None:
+        grad = _packed(grad, dtype)
+        addresses[2:] = grad.data_ptr(), addresses[4], 0
+    if tangent is not None:
+        tangent = _packed(tangent, dtype)
+        results.append(torch.empty_like(wide))
+        addresses[1], addresses[4] = tangent.data_ptr(), results[1].data_ptr()
+    if 0 not in shape:
+        backend.module.squash(
+            backend.target, dtype == torch.float64, backend.workers or torch.get_num_threads(),
+            math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]), offset, eps**0.5,
+            *addresses,
+        )  # fmt: skip
+    return results if dtype == x.dtype else [result.to(x.dtype) for result in results]
 
 
 def votes(pose: Tensor, weight: Tensor) -> Tensor:
@@ -45,14 +57,18 @@ def votes(pose: Tensor, weight: Tensor) -> Tensor:
 
         return triton_kernels.votes_forward(pose, weight)
 
+    backend, dtype = backends.cpu, working_dtype(pose.dtype)
     (N, I, P, K), (T, J, _, D) = pose.shape, weight.shape
-    if P > 1:
-        return primitives.votes(pose, weight).contiguous()
-    # A vector's votes for every parent are one row of a product, which BLAS can write in place.
-    result = pose.new_empty(N, I, J, P, D)
-    torch.bmm(
-        pose.reshape(N * I // T, T, K).transpose(0, 1),
-        weight.transpose(1, 2).reshape(T, K, J * D),
-        out=result.view(N * I // T, T, J * D).transpose(0, 1),
+    wide, weight = _packed(pose, dtype), _packed(weight, dtype)
+    result = wide.new_empty((N, I, J, P, D))
+    backend.module.votes(
+        backend.target, dtype == torch.float64, backend.workers or torch.get_num_threads(),
+        N, I, T, J, P, K, D, wide.data_ptr(), weight.data_ptr(), result.data_ptr(),
+    )  # fmt: skip
+    return result if dtype == pose.dtype else result.to(pose.dtype)
+
+
+def _packed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (
+        x.contiguous() if x.dtype == dtype else x.to(dtype, memory_format=torch.contiguous_format)
     )
-    return result

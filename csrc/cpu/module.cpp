@@ -1,6 +1,8 @@
 // The CPU module, which picks an instruction set at run time.
 #include <pybind11/stl.h>
 
+#include <memory>
+
 #include "bindings.h"
 #include "targets.h"
 
@@ -18,8 +20,10 @@ struct Target {
   std::string name;
   RoutingEntry* (*routing_for)(RuleName);
   SquashEntry* squash;
+  VotesEntry* votes;
 };
-#define CAPSULE_ENTRIES(target) {#target, target::routing_for<float>, target::squash<float>}
+#define CAPSULE_ENTRIES(target) \
+  {#target, target::routing_for<float>, target::squash<float>, target::votes<float>}
 
 // Those that this processor runs, the fastest last.
 const std::vector<Target> kTargets = [] {
@@ -44,19 +48,29 @@ const Target& named(const std::string& name) {
   throw py::value_error("this processor has no instruction set " + name);
 }
 
-void squash(const std::string& target, const py::dict& fields, const py::function& allocate) {
-  SquashProblem p{};
-  CAPSULE_READ(float64);
-  CAPSULE_READ(rows);
-  CAPSULE_READ(size);
-  CAPSULE_READ(offset);
-  CAPSULE_READ(root_eps);
-  CAPSULE_READ(x);
-  CAPSULE_READ(grad);
-  CAPSULE_READ(result);
-  CAPSULE_READ(workers);
-  SquashEntry* entry = p.float64 ? baseline::squash<double> : named(target).squash;
-  with_workspace(allocate, [&](void* workspace) { return entry(p, workspace); });
+// These two are often tiny, so their arguments come by position and not in a dict.
+using Address = std::uintptr_t;
+void* at(Address address) { return reinterpret_cast<void*>(address); }
+
+void squash(const std::string& target, bool float64, int workers, Index outer, int size,
+            Index inner, double offset, double root_eps, Address x, Address tangent, Address grad,
+            Address grad_x, Address output) {
+  const SquashProblem p{workers, outer,       size,     inner,      offset,    root_eps,
+                        at(x),   at(tangent), at(grad), at(grad_x), at(output)};
+  SquashEntry* entry = float64 ? baseline::squash<double> : named(target).squash;
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  const std::unique_ptr<Line[]> workspace(new Line[entry(p, nullptr) / sizeof(Line)]);
+  py::gil_scoped_release release;
+  entry(p, workspace.get());
+}
+
+void votes(const std::string& target, bool float64, int workers, Index N, Index I, Index T, Index J,
+           Index P, Index K, Index D, Address pose, Address weight, Address result) {
+  VotesEntry* entry = float64 ? baseline::votes<double> : named(target).votes;
+  py::gil_scoped_release release;
+  entry({workers, N, I, T, J, P, K, D, at(pose), at(weight), at(result)});
 }
 
 }  // namespace
@@ -66,6 +80,7 @@ PYBIND11_MODULE(CAPSULE_MODULE, module) {
     return p.float64 ? baseline::routing_for<double>(p.rule) : named(target).routing_for(p.rule);
   });
   module.def("squash", squash);
+  module.def("votes", votes);
   py::list names;
   for (const Target& target : kTargets) names.append(target.name);
   module.attr("instruction_sets") = names;

@@ -14,7 +14,7 @@ template <class Algorithm, class Scalar>
 std::size_t routing(const Problem& p, bool backward, void* workspace) {
   if constexpr (CAPSULE_TUNED && sizeof(Scalar) == 4) {
     using Tuned = typename Algorithm::Tuned;
-    if (Tuned::fits(p)) {
+    if (Tuned::fits(p) && !folds(p, CAPSULE_VECTOR_BYTES / sizeof(Scalar))) {
       return route_as<Algorithm, Tuned, Scalar, Cpu, Pick>(p, backward, workspace);
     }
   }

@@ -37,25 +37,32 @@ struct Team {
   };
 
   const Job<C>& job;
-  N* children;  // [B, E]
-  Tile* tiles;  // [J, H + 2]
-  N* sums;      // [J, fields], of the present group
+  N* children;    // [B, E]
+  Tile* votes;    // [J, H]
+  Tile* pairs;    // [J, 2]
+  N* sums;        // [J, fields], of the present group
+  bool revisits;  // whether the sweep comes back to a parent's votes after making the others'
 
   Team(const Job<C>& job, Arena& arena)
       : job(job),
         children(arena.take<N>(C::B * job.E())),
-        tiles(arena.take<Tile>(Index(job.p.J) * (job.H() + 2))) {}
+        votes(arena.take<Tile>(job.stores() ? 0 : Index(job.p.J) * job.H())),
+        pairs(arena.take<Tile>(Index(job.p.J) * 2)) {}
 
-  CAPSULE_FN N* stage(const Rows<C::L>& rows, Span span) const {
-    stage_children(job, rows, span, children);
+  CAPSULE_FN N* stage(const Rows<C::L>& rows, Span span) {
+    if (job.stores()) {
+      votes = job.stored_votes(rows.group, span);
+    } else {
+      stage_children(job, rows, span, children);
+    }
     return children;
   }
 
   CAPSULE_FN void parents(auto visit) const {
     // Where no parent waits for another, they all reuse the first one's storage.
-    const Index H = job.H(), step = job.over_children() ? 0 : H + 2;
+    const Index H = job.H(), step = revisits || job.stores() ? H : 0;
     for (int j = 0; j < job.p.J; ++j) {
-      visit(j, Own{tiles + j * step, tiles + j * step + H, sums + Index(j) * job.sum_fields(H)});
+      visit(j, Own{votes + j * step, pairs + Index(j) * 2, sums + Index(j) * job.sum_fields(H)});
     }
   }
 

@@ -35,9 +35,22 @@ void in_parallel(int workers, Index count, auto task) {
 #ifdef _OPENMP
     worker = omp_get_thread_num();
 #endif
+    if (count <= workers) {
+#pragma omp for schedule(static) nowait
+      for (Index n = 0; n < count; ++n) task(n, worker);
+    } else {
 #pragma omp for schedule(dynamic, ceil_div(count, 32 * workers)) nowait
-    for (Index n = 0; n < count; ++n) task(n, worker);
+      for (Index n = 0; n < count; ++n) task(n, worker);
+    }
   }
+}
+
+// As in_parallel, but each worker takes one stretch, and the same one in every call.
+void in_stretches(int workers, Index count, auto task) {
+  in_parallel(workers, workers, [&](Index part, int worker) {
+    const Index end = count * (part + 1) / workers;
+    for (Index n = count * part / workers; n < end; ++n) task(n, worker);
+  });
 }
 
 }  // namespace capsule::CAPSULE_TARGET

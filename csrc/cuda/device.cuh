@@ -75,7 +75,7 @@ struct Gpu {
   AdjointPlan<C> plan{};
 
   static std::size_t run(const Problem& p, bool backward, void* workspace) {
-    return route<C, Gpu>(p, all_groups<C>(p), backward, workspace);
+    return route<Gpu>(Job<C>(p, all_groups<C>(p)), backward, workspace);
   }
 
   Gpu(Job<C>& job, Arena& arena, bool backward) : job(job) {
@@ -99,8 +99,12 @@ struct Gpu {
     launch(sweep_kernel<C, Pass>, sweep_blocks, seats * kRowThreads, sweep_scratch, pass);
   }
 
-  void adjoint(const AdjointPlan<C>& plan) const {
-    launch(adjoint_kernel<C>, adjoint_blocks, seats * kRowThreads, adjoint_scratch, plan);
+  void iterate(auto passes) const { passes(); }
+
+  void adjoint() const {
+    for (AdjointPlan<C> at = plan; at.position < job.I / job.p.C; ++at.position) {
+      launch(adjoint_kernel<C>, adjoint_blocks, seats * kRowThreads, adjoint_scratch, at);
+    }
   }
 
   template <class Step>

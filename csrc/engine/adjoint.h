@@ -91,10 +91,10 @@ struct AdjointPlan {
   AdjointPlan(const Job<C>& job, Arena& arena, Index bundles, Index wanted_tasks) : position(0) {
     const Problem& p = job.p;
     types = least(p.T, p.C);
-    tiles = ceil_div(types, C::B);
+    tiles = job.tiles_of(types);
     units = bundles * (p.C / types);
     splits = least(units, ceil_div(wanted_tasks, tiles));
-    weights = p.grad_weight.data ? Index(p.T) * p.J * p.K * p.D : 0;
+    weights = p.grad_weight.data ? job.weights : 0;
     parts = arena.take<Scalar>((splits - 1) * weights);
   }
 
@@ -102,8 +102,7 @@ struct AdjointPlan {
   CAPSULE_FN Range units_of(Index task) const { return Range{0, units}.part(task / tiles, splits); }
   CAPSULE_FN Index bundle(const Job<C>& job, Index unit) const { return unit / (job.p.C / types); }
   CAPSULE_FN Span span(const Job<C>& job, Index task, Index unit) const {
-    int type = task % tiles * C::B, repeat = unit % (job.p.C / types);
-    return job.span(position, repeat * types + type, types - type);
+    return job.span(position * job.p.C + unit % (job.p.C / types) * types, types, task % tiles);
   }
   CAPSULE_FN Scalar* d_weights(const Job<C>& job, Index task) const {
     Index split = task / tiles;
@@ -115,12 +114,13 @@ struct AdjointPlan {
 
 template <class C>
 struct SumParts {
-  AdjointPlan<C> plan;
+  const typename C::Scalar* parts;  // [count, weights]
+  int count;
 
   CAPSULE_FN void operator()(const Job<C>& job, Index e) const {
     auto* total = static_cast<typename C::Scalar*>(job.p.grad_weight.data);
     auto sum = total[e];
-    for (int s = 0; s < plan.splits - 1; ++s) sum += plan.parts[s * plan.weights + e];
+    for (int s = 0; s < count; ++s) sum += parts[s * job.weights + e];
     total[e] = sum;
   }
 };

@@ -21,10 +21,12 @@ struct FinishAdjoint {
       Run run{j * view.stride[3], view.stride[4], job.size(Algorithm::kOutputs)};
       load_run<C>(view, rows.real_in(view), run, [&](int f) -> N& { return pulls[f]; });
     } else {
-      for (int s = 1; s < job.splits; ++s) {
-        auto more = job.sums(s, g, j);
-        CAPSULE_EACH (f, job.size(Algorithm::kPulls)) pulls[f] = pulls[f] + more[f];
-      }
+      const int count = job.size(Algorithm::kPulls);
+      auto add = [&](auto a, auto b) {
+        CAPSULE_EACH (f, count) a[f] = a[f] + b[f];
+      };
+      for (int s = 1; s < job.splits; ++s) add(pulls, job.sums(s, g, j));
+      join_folded(job, g, j, pulls, count, add);
     }
     job.rule().finish_adjoint(it, pulls, parameters_of(job, j), kept,
                               job.slopes(it.last ? it.t : it.t + 1, g, j), slopes);
@@ -59,6 +61,10 @@ struct BackwardSweep {
   using Tile = typename C::Tile;
   Iteration it;
   Half half;
+
+  bool revisits(const Job<C>& job) const {
+    return half == Half::both && !job.over_children() && it.t;
+  }
 
   CAPSULE_FN void start(const Job<C>& job, auto pulls) const {
     CAPSULE_EACH (f, job.sum_fields(job.H())) pulls[f] = 0;

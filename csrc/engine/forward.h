@@ -27,6 +27,10 @@ struct ForwardSweep {
   // A leaky softmax's extra entry has the logit 0.
   static CAPSULE_FN N first_top(const Job<C>& job) { return job.p.leaky ? 0 : Pairs<C>::kLowest; }
 
+  bool revisits(const Job<C>& job) const {
+    return half == Half::both && !job.over_children() && (it.t || job.p.logits.data);
+  }
+
   CAPSULE_FN void start(const Job<C>& job, auto sums) const {
     const int fields = job.sum_fields(job.H());
     CAPSULE_EACH (f, fields) sums[f] = 0;
@@ -122,6 +126,15 @@ CAPSULE_FN void write_parent(const View& view, const Rows<C::L>& rows, int j, in
             [&](int f) { return result(x[f]); });
 }
 
+// In a folded job, leaves in every lane of `count` numbers what merge(a, b) makes of all lanes.
+template <class C>
+CAPSULE_FN void join_folded(const Job<C>& job, Index group, int j, auto numbers, int count,
+                            auto merge) {
+  if constexpr (Job<C>::kFolds) {
+    if (job.folded) join_lanes(numbers, job.sums(job.splits, group, j), count, merge);
+  }
+}
+
 template <class C>
 struct Finish {
   using N = typename C::N;
@@ -132,6 +145,8 @@ struct Finish {
     auto sums = job.sums(0, g, j);
     if (job.over_children()) normalise(job, rows, j);
     for (int s = 1; s < job.splits; ++s) job.rule().merge(sums, job.sums(s, g, j));
+    join_folded(job, g, j, sums, job.size(C::Algorithm::kSums),
+                [&](auto a, auto b) { job.rule().merge(a, b); });
     job.rule().finish(it, sums, parameters_of(job, j), job.kept(most(it.t - 1, 0), g, j),
                       job.kept(it.t, g, j));
     if (it.last && job.p.output.data) {
@@ -145,11 +160,15 @@ struct Finish {
     auto part = [&](int s) { return job.sums(s, rows.group, j); };
     N top = ForwardSweep<C>::first_top(job);
     for (int s = 0; s < job.splits; ++s) top = maximum(top, part(s)[fields]);
-    N total = job.p.leaky ? exp(-top) : N(0);
+    join_folded(job, rows.group, j, Slots<N>{&top}, 1,
+                [](auto a, auto b) { a[0] = maximum(a[0], b[0]); });
+    N total = 0;
     for (int s = 0; s < job.splits; ++s) {
       total = fma(part(s)[fields + 1], exp(part(s)[fields] - top), total);
     }
-    N inverse = inverse_or_zero(total);
+    join_folded(job, rows.group, j, Slots<N>{&total}, 1,
+                [](auto a, auto b) { a[0] = a[0] + b[0]; });
+    N inverse = inverse_or_zero(job.p.leaky ? total + exp(-top) : total);
     for (int s = 0; s < job.splits; ++s) {
       N share = exp(part(s)[fields] - top) * inverse;
       for (int f = 0; f < fields; ++f) part(s)[f] = part(s)[f] * share;

@@ -64,7 +64,8 @@ struct Job {
 
   Problem p;
   int I;
-  Range groups;  // all of them, or one thread's share
+  Index weights;  // their count
+  Range groups;   // all of them, or one thread's share
 
   // Saved by forward, with a layer for each iteration:
   Table<C> kept;   // the rule's state of each parent
@@ -76,8 +77,20 @@ struct Job {
   Table<C> slopes;  // [iterations]: the rule's gradients of each parent
   Table<C> means;   // [iterations]: of each softmax, the sum of c * d c
 
+  // Only a CPU sets these; see cpu/shares.h and cpu/fold.h.
+  static constexpr bool kFolds = !C::kOnGpu && !Shape::kFixed;
+  bool stored = false;              // the votes are made once, and wait in `votes`
+  bool folded = false;              // the lanes of a group are children of one row
+  bool continues = false;           // earlier groups have begun the weights' gradient
+  unsigned absent = 0;              // the lanes that the last folded child lacks
+  typename C::Tile* votes;          // [groups, tiles, (J, H) and then the J logits]
+  Index first_stored, stored_step;  // the first group, and the distance between two
+
   Job(const Problem& problem, Range groups)
-      : p(problem), I(p.kernel[0] * p.kernel[1] * p.C), groups(groups) {}
+      : p(problem),
+        I(p.kernel[0] * p.kernel[1] * p.C),
+        weights(Index(p.T) * p.J * p.K * p.D),
+        groups(groups) {}
 
   void reserve(Arena& arena, int child_splits, bool backward) {
     Arena saved{p.saved}, &home = p.saved ? saved : arena;
@@ -86,9 +99,11 @@ struct Job {
     norms = {home, p.iterations, held, softmaxes(), 2};
     if (saved.used > p.saved_bytes) refuse("the saved state is too small for this problem");
     splits = child_splits;
-    sums = {arena, splits, groups, p.J, sum_fields(H())};
+    sums = {arena, splits + is_folded(), groups, p.J, sum_fields(H())};
     slopes = {arena, backward ? p.iterations : 0, groups, p.J, size(Algorithm::kSlopes)};
     means = {arena, backward ? p.iterations : 0, groups, softmaxes(), 1};
+    votes = arena.take<typename C::Tile>(stores() ? groups.size() * stored_in_group() : 0);
+    first_stored = groups.begin, stored_step = stored_in_group();
   }
 
   static CAPSULE_HOST_FN constexpr int sum_fields(int H) {
@@ -104,6 +119,8 @@ struct Job {
     return Algorithm::kLinear && p.over == Over::children;
   }
   CAPSULE_HOST_FN int softmaxes() const { return over_children() ? p.J : I; }
+  CAPSULE_HOST_FN bool stores() const { return !C::kOnGpu && stored; }
+  CAPSULE_HOST_FN bool is_folded() const { return kFolds && folded; }
   CAPSULE_FN typename C::Rule rule() const { return {p, H()}; }
 
   // With detached votes, only these three inputs get a gradient from before the last sum.
@@ -112,15 +129,38 @@ struct Job {
            !(p.grad_logits.data || p.grad_activation.data || p.grad_parameters.data);
   }
 
-  // A sweep's tiles.
-  CAPSULE_HOST_FN int tiles() const { return p.kernel[0] * p.kernel[1] * int(ceil_div(p.C, C::B)); }
-  CAPSULE_FN Span tile(int n) const {
-    int each = ceil_div(p.C, C::B), channel = n % each * C::B;
-    return span(n / each, channel, p.C - channel);
+  CAPSULE_HOST_FN Index stored_in_tile() const { return Index(p.J) * (H() + !!p.logits.data); }
+  // Odd, so that the groups' votes spread over the cache's sets.
+  CAPSULE_HOST_FN Index stored_in_group() const { return tiles() * stored_in_tile() | 1; }
+  CAPSULE_FN typename C::Tile* stored_votes(Index group, Span span) const {
+    return votes + (group - first_stored) * stored_step + span.tile * stored_in_tile();
   }
-  CAPSULE_FN Span span(int position, int channel, int count) const {
-    return {position / p.kernel[1], position % p.kernel[1], channel, position * p.C + channel,
-            least(count, C::B)};
+
+  // A last child that lacks some lanes has a tile of its own.
+  CAPSULE_HOST_FN bool ragged() const { return kFolds && absent; }
+  CAPSULE_HOST_FN int tiles_of(int count) const {
+    return (count - ragged() + C::B - 1) / C::B + ragged();
+  }
+  // A sweep's tiles start anew after this many children. Stored ones must be the last sweep's.
+  CAPSULE_HOST_FN int period() const { return stores() ? least(p.T, p.C) : p.C; }
+  CAPSULE_HOST_FN int tiles() const { return I / period() * tiles_of(period()); }
+  CAPSULE_FN Span tile(int n) const {
+    const int each = tiles_of(period());
+    return span(n / each * period(), period(), n % each);
+  }
+  // The n-th tile of the `count` children from `first` on, which share a position.
+  CAPSULE_FN Span span(int first, int count, int n) const {
+    const int whole = count - ragged(), skipped = least(n * C::B, whole), position = first / p.C;
+    const bool lacking = ragged() && skipped == whole;
+    const int number = stores() ? first / count * tiles_of(count) + n : 0;
+    first += skipped;
+    return {position / p.kernel[1],
+            position % p.kernel[1],
+            first - position * p.C,
+            first,
+            lacking ? 1 : least(whole - skipped, C::B),
+            lacking ? absent : 0,
+            number};
   }
 };
 

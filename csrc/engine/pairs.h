@@ -84,13 +84,19 @@ struct Pairs {
     const Problem& p = job.p;
     Tile score = t ? job.rule().score(job.kept(t - 1, rows.group, j), reader(votes)) : Tile(0);
     if (p.logits.data) {
-      Tile logits =
-          same_for_all_rows(p.logits) ? load_shared(p.logits, j) : load_pairs(p.logits, j);
+      Tile logits = job.stores() ? job.stored_votes(rows.group, span)[Index(p.J) * job.H() + j]
+                                 : load_logits(j);
       // Agreements that replace the logits leave only the removals.
       score = score + (t && !p.accumulate ? if_less(logits, kLowest, logits, 0) : logits);
     }
     if (job.over_children() && span.count < C::B) {
       score = Tile::of([&](int b) { return b < span.count ? score[b] : N(-__builtin_inf()); });
+      if (job.ragged() && span.absent) {
+        typename C::Plain removed = 0;
+        for (int l = 0; l < C::L; ++l)
+          removed.lane[l] = span.absent >> l & 1 ? -__builtin_inf() : 0;
+        score[0] = score[0] + N(removed);
+      }
     }
     return score;
   }
@@ -116,13 +122,25 @@ struct Pairs {
     return !(view.stride[0] | view.stride[1] | view.stride[2]);
   }
 
+  CAPSULE_FN Tile load_logits(int j) const {
+    const View& view = job.p.logits;
+    return same_for_all_rows(view) ? load_shared(view, j) : load_pairs(view, j);
+  }
+
+  // In a tensor [*rows, I, J].
+  CAPSULE_FN Cursor<C::L> lanes_in(const View& view) const {
+    Cursor<C::L> at = rows.real_in(view);
+    at.valid &= ~span.absent;
+    return at;
+  }
+
   CAPSULE_FN Tile load_shared(const View& view, int j) const {
     return each_child(
         [&](int b) { return load_constant<C>(view, pair_offset(view, span.first + b, j)); });
   }
 
   CAPSULE_KERNEL Tile load_pairs(const View& view, int j) const {
-    const Cursor<C::L> at = rows.real_in(view);
+    const Cursor<C::L> at = lanes_in(view);
     Tile x = 0;
     for_each_child([&](int b) { x[b] = load<C>(view, at, pair_offset(view, span.first + b, j)); });
     return x;
@@ -130,13 +148,13 @@ struct Pairs {
 
   CAPSULE_KERNEL void store_couplings(int j, Tile x) const {
     const View& view = job.p.couplings;
-    Cursor<C::L> at = rows.real_in(view);
+    Cursor<C::L> at = lanes_in(view);
     for_each_child([&](int b) { store<C>(view, at, pair_offset(view, span.first + b, j), x[b]); });
   }
 
   CAPSULE_KERNEL void store_d_logits(int j, Tile x) const {
     const View& view = job.p.grad_logits;
-    Cursor<C::L> at = rows.real_in(view);
+    Cursor<C::L> at = lanes_in(view);
     for_each_child([&](int b) {
       write_run(static_cast<typename C::Scalar*>(view.data), at,
                 Run{pair_offset(view, span.first + b, j), 0, 1}, false,

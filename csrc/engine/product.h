@@ -45,10 +45,21 @@ CAPSULE_FN void blocked_product(int rows, int columns, int depth, auto a, auto b
 }
 
 // Calls out(m, n, the sum over k of a(m, k) * b(k, n)). Eight independent sums hide the latency of
-// a multiply-add, and fit AVX2's 16 registers.
+// a multiply-add, and twelve are the most that fit AVX2's 16 registers.
 template <class C>
 CAPSULE_FN void product(int rows, int columns, int depth, auto a, auto b, auto out) {
   constexpr int kSums = C::kDual ? 4 : 8;
+  // Sizes that are known only at run time may fill another block better.
+  constexpr bool kChooses = !C::Shape::kFixed && !C::kDual && !C::kOnGpu;
+  auto covered = [&](int m, int n) { return ceil_div(rows, m) * m * ceil_div(columns, n) * n; };
+  if constexpr (kChooses) {
+    if (rows == 1 && covered(1, 6) * 9 < covered(1, 8) * 8) {
+      return blocked_product<C, 1, 6>(1, columns, depth, a, b, out);
+    }
+    if (rows > 2 && covered(4, 3) * 8 < covered(2, 4) * 9) {
+      return blocked_product<C, 4, 3>(rows, columns, depth, a, b, out);
+    }
+  }
   if (rows == 1) {
     blocked_product<C, 1, kSums>(1, columns, depth, a, b, out);
   } else {

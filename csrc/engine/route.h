@@ -16,7 +16,7 @@ template <class C, class Sweep>
 void sweep(const Job<C>& job, const auto& device, Sweep pass, bool join, bool backward) {
   if (join) {
     device.sweep(Sweep{pass.it, Half::normalise});
-    const JoinWindows<C> windows(job.p, pass.it.t, backward);
+    const JoinWindows<C> windows(job, pass.it.t, backward);
     device.each(windows.count, windows);
     pass.half = Half::gather;
   }
@@ -43,21 +43,29 @@ void backward(const Job<C>& job, const auto& device) {
       sweep(job, device, BackwardSweep<C>{iteration(job, t), Half::both}, join, true);
     }
   }
-  AdjointPlan<C> plan = device.plan;
-  for (; plan.position < job.I / job.p.C; ++plan.position) device.adjoint(plan);
-  if (plan.splits > 1 && plan.weights) device.each(plan.weights, SumParts<C>{plan});
 }
 
-// Routes the rows of `groups`. The device's constructor lays out the workspace.
-template <class C, template <class> class Device>
-std::size_t route(const Problem& p, Range groups, bool backwards, void* workspace) {
-  Job<C> job(p, groups);
+template <class C>
+void adjoint(const Job<C>& job, const auto& device) {
+  const AdjointPlan<C>& plan = device.plan;
+  device.adjoint();
+  if (plan.splits > 1 && plan.weights) {
+    device.each(plan.weights, SumParts<C>{plan.parts, plan.splits - 1});
+  }
+}
+
+// Routes the job's groups. The device's constructor lays out the workspace.
+template <template <class> class Device, class C>
+std::size_t route(Job<C> job, bool backwards, void* workspace) {
   Arena arena{workspace};
   const Device<C> device(job, arena, backwards);
   if (!workspace) return arena.used;
 
-  if (!backwards || !p.saved) forward(job, device);
-  if (backwards) backward(job, device);
+  device.iterate([&] {
+    if (!backwards || !job.p.saved) forward(job, device);
+    if (backwards) backward(job, device);
+  });
+  if (backwards) adjoint(job, device);
   return arena.used;
 }
 

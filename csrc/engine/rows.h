@@ -7,10 +7,12 @@ namespace capsule::CAPSULE_TARGET {
 
 // The children of one tile. They share a position in the window.
 struct Span {
-  int y, x;     // that position
-  int channel;  // the first child's place among the C at a position,
-  int first;    // and among the I in a window
-  int count;    // the rest of the tile holds zero votes with zero activation
+  int y, x;         // that position
+  int channel;      // the first child's place among the C at a position,
+  int first;        // and among the I in a window
+  int count;        // the rest of the tile holds zero votes with zero activation,
+  unsigned absent;  // and so do these lanes, at the end of a folded row
+  int tile;         // its number among the stored ones
 };
 
 // Each lane's offset in one tensor. A lane that is not `valid` reads 0 and is never written.
@@ -61,6 +63,7 @@ struct Rows {
       at.valid |= unsigned(y >= 0 && y < p.map[0] && x >= 0 && x < p.map[1]) << l;
       at.offset[l] = offset(view, index[l][0], y, x) + span.channel * view.stride[3];
     }
+    at.valid &= ~span.absent;
     return at;
   }
 

@@ -6,6 +6,12 @@
 
 namespace capsule::CAPSULE_TARGET {
 
+// The rows that multiply one matrix, and how far apart they lie among the children and the votes.
+struct Stack {
+  int rows;
+  Index child, vote;
+};
+
 // `children` is the tile's [B, P*K], which the sweep has copied out of the caller's tensor.
 template <class C, class Children>
 struct Source {
@@ -34,7 +40,7 @@ struct Source {
 
   CAPSULE_FN void move_to(const Rows<C::L>& rows, Children of_rows) {
     children = of_rows;
-    if (job.given_votes()) given = rows.in(job.p.children, job.p, span);
+    if (job.given_votes() && !job.stores()) given = rows.in(job.p.children, job.p, span);
   }
 
   // Where a pair's matrix begins in the weights or their gradient.
@@ -46,66 +52,100 @@ struct Source {
   static constexpr bool kTwoLayouts = Shape::kFixed && !C::kOnGpu;
   CAPSULE_FN bool by_columns() const { return kTwoLayouts && job.p.weight.stride[3] != 1; }
 
+  struct FixedStack {
+    static constexpr int rows = Shape::kP, child = Shape::kK, vote = Shape::kD;
+  };
+  CAPSULE_FN auto pose() const {
+    if constexpr (Shape::kFixed) {
+      return FixedStack{};
+    } else {
+      return Stack{job.p.P, job.p.K, job.p.D};
+    }
+  }
+
+  // Stored votes are there already.
   CAPSULE_FN void make(int j, auto votes) const {
-    by_columns() ? make<kTwoLayouts>(j, votes) : make<false>(j, votes);
+    if (job.stores()) return;
+    job.given_votes() ? load_given(j, votes) : multiply(j, votes, pose());
+    if (job.p.coordinates.data) add_coordinates(votes);
   }
 
   // Adds one parent's part to d_children [B, P*K], or writes out the given votes' gradient.
   CAPSULE_FN void take_back(const Rows<C::L>& rows, int j, auto d_votes, auto d_children) const {
-    by_columns() ? take_back<kTwoLayouts>(rows, j, d_votes, d_children)
-                 : take_back<false>(rows, j, d_votes, d_children);
+    job.given_votes() ? store_given(rows, j, d_votes)
+                      : multiply_back(j, d_votes, d_children, pose());
+  }
+
+  CAPSULE_FN void multiply(int j, auto votes, auto stack) const {
+    by_columns() ? multiply<kTwoLayouts>(j, votes, stack) : multiply<false>(j, votes, stack);
+  }
+
+  CAPSULE_FN void multiply_back(int j, auto d_votes, auto d_children, auto stack) const {
+    by_columns() ? multiply_back<kTwoLayouts>(j, d_votes, d_children, stack)
+                 : multiply_back<false>(j, d_votes, d_children, stack);
   }
 
   template <bool ByColumns>
-  CAPSULE_KERNEL void make(int j, auto votes) const {
-    const Problem& p = job.p;
-    const int P = Shape::P(p), K = Shape::K(p), D = Shape::D(p), H = P * D;
+  CAPSULE_KERNEL void multiply(int j, auto votes, auto stack) const {
     CAPSULE_EACH (b, C::B) {
-      if (!job.given_votes()) {
-        auto child = children + b * P * K;
-        with_matrix<ByColumns>(b, j, [&](auto w) {
-          product<C>(
-              P, D, K, [&](int r, int k) { return child[r * K + k]; }, w,
-              [&](int r, int d, N x) { votes[r * D + d][b] = x; });
-        });
-      } else if (b < span.count) {
-        Run run{pair_offset(p.children, b, j), p.children.stride[5], H};
-        load_run<C>(p.children, given, run, [&](int h) -> N& { return votes[h][b]; });
-      } else {
-        CAPSULE_EACH (h, H) votes[h][b] = 0;
-      }
-      if (p.coordinates.data && b < span.count) {
-        CAPSULE_EACH (h, H) {
-          Index at = (span.first + b) * p.coordinates.stride[0] + h * p.coordinates.stride[1];
-          votes[h][b] = votes[h][b] + load_constant<C>(p.coordinates, at);
-        }
-      }
-    }
-  }
-
-  template <bool ByColumns>
-  CAPSULE_KERNEL void take_back(const Rows<C::L>& rows, int j, auto d_votes,
-                                auto d_children) const {
-    const Problem& p = job.p;
-    const int P = Shape::P(p), K = Shape::K(p), D = Shape::D(p);
-    if (job.given_votes()) {
-      Cursor<C::L> at = rows.real_in(p.grad_children, p, span);
-      CAPSULE_EACH (b, C::B) {
-        if (b >= span.count) continue;
-        Run run{pair_offset(p.grad_children, b, j), p.grad_children.stride[5], P * D};
-        write_run(static_cast<Scalar*>(p.grad_children.data), at, run, false,
-                  [&](int h) { return result(d_votes[h][b]); });
-      }
-      return;
-    }
-    CAPSULE_EACH (b, C::B) {
-      auto d_child = d_children + b * P * K;
+      auto child = children + b * job.E();
       with_matrix<ByColumns>(b, j, [&](auto w) {
         product<C>(
-            P, K, D, [&](int r, int d) { return d_votes[r * D + d][b]; },
-            [&](int d, int k) { return w(k, d); },
-            [&](int r, int k, N x) { d_child[r * K + k] = d_child[r * K + k] + result(x); });
+            stack.rows, Shape::D(job.p), Shape::K(job.p),
+            [&](int r, int k) { return child[r * stack.child + k]; }, w,
+            [&](int r, int d, N x) { votes[r * stack.vote + d][b] = x; });
       });
+    }
+  }
+
+  template <bool ByColumns>
+  CAPSULE_KERNEL void multiply_back(int j, auto d_votes, auto d_children, auto stack) const {
+    CAPSULE_EACH (b, C::B) {
+      auto d_child = d_children + b * job.E();
+      with_matrix<ByColumns>(b, j, [&](auto w) {
+        product<C>(
+            stack.rows, Shape::K(job.p), Shape::D(job.p),
+            [&](int r, int d) { return d_votes[r * stack.vote + d][b]; },
+            [&](int d, int k) { return w(k, d); },
+            [&](int r, int k, N x) {
+              Plain& sum = d_child[r * stack.child + k];
+              sum = sum + result(x);
+            });
+      });
+    }
+  }
+
+  CAPSULE_FN void load_given(int j, auto votes) const {
+    const View& view = job.p.children;
+    CAPSULE_EACH (b, C::B) {
+      if (b < span.count) {
+        Run run{pair_offset(view, b, j), view.stride[5], job.H()};
+        load_run<C>(view, given, run, [&](int h) -> N& { return votes[h][b]; });
+      } else {
+        CAPSULE_EACH (h, job.H()) votes[h][b] = 0;
+      }
+    }
+  }
+
+  CAPSULE_FN void store_given(const Rows<C::L>& rows, int j, auto d_votes) const {
+    const View& view = job.p.grad_children;
+    Cursor<C::L> at = rows.real_in(view, job.p, span);
+    CAPSULE_EACH (b, C::B) {
+      if (b >= span.count) continue;
+      write_run(static_cast<Scalar*>(view.data), at,
+                Run{pair_offset(view, b, j), view.stride[5], job.H()}, false,
+                [&](int h) { return result(d_votes[h][b]); });
+    }
+  }
+
+  CAPSULE_KERNEL void add_coordinates(auto votes) const {
+    const View& view = job.p.coordinates;
+    CAPSULE_EACH (b, C::B) {
+      if (b >= span.count) continue;
+      CAPSULE_EACH (h, job.H()) {
+        Index at = (span.first + b) * view.stride[0] + h * view.stride[1];
+        votes[h][b] = votes[h][b] + load_constant<C>(view, at);
+      }
     }
   }
 

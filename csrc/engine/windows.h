@@ -15,12 +15,17 @@ struct JoinWindows {
   int t;
   bool backward;
   int height, width, runs;  // of the padded map; runs of L children at a position
-  Index count;
+  Index first_image, count;
 
-  JoinWindows(const Problem& p, int t, bool backward) : t(t), backward(backward) {
+  // The job's groups must hold whole images.
+  JoinWindows(const Job<C>& job, int t, bool backward) : t(t), backward(backward) {
+    const Problem& p = job.p;
     height = p.map[0] + 2 * p.padding[0], width = p.map[1] + 2 * p.padding[1];
     runs = ceil_div(p.C, C::L);
-    count = p.rows[0] * height * width * runs;
+    const Index windows = p.rows[1] * p.rows[2];
+    first_image = job.groups.begin * C::L / windows;
+    count =
+        (least(job.groups.end * C::L / windows, p.rows[0]) - first_image) * height * width * runs;
   }
 
   CAPSULE_FN void operator()(const Job<C>& job, Index n) const {
@@ -41,7 +46,7 @@ struct JoinWindows {
     auto each_window = [&](auto act) {
       for (int y = first[0]; y <= last[0]; ++y) {
         for (int x = first[1]; x <= last[1]; ++x) {
-          const Index row = (image * p.rows[1] + y) * p.rows[2] + x;
+          const Index row = ((first_image + image) * p.rows[1] + y) * p.rows[2] + x;
           const int position = (at[0] - y * p.stride[0]) * p.kernel[1] + at[1] - x * p.stride[1];
           auto* slot = &table(t, row / C::L, position * p.C + channel)[0];
           Scalar* lane = reinterpret_cast<Scalar*>(slot) + row % C::L;

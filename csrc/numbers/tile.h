@@ -35,6 +35,7 @@ struct Tile {
   friend CAPSULE_FN Tile operator/(In x, In y) { CAPSULE_MAP(x[b] / y[b]); }
   friend CAPSULE_FN Tile fma(In x, In y, In z) { CAPSULE_MAP(fma(x[b], y[b], z[b])); }
   friend CAPSULE_FN Tile sqrt(In x) { CAPSULE_MAP(sqrt(x[b])); }
+  friend CAPSULE_FN Tile held(In x) { CAPSULE_MAP(held(x[b])); }
   friend CAPSULE_FN Tile exp(In x) { CAPSULE_MAP(exp(x[b])); }
   friend CAPSULE_FN Tile maximum(In x, In y) { CAPSULE_MAP(maximum(x[b], y[b])); }
   friend CAPSULE_FN Tile if_less(In p, In q, In x, In y) {

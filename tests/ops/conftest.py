@@ -1,5 +1,6 @@
 """The back ends that every test of the contract runs on."""
 
+import dataclasses
 import importlib.util
 import subprocess
 import sys
@@ -38,9 +39,12 @@ def emulated_module():
     return module
 
 
-@pytest.fixture(params=["baseline", "avx2", "avx512", "emulated", "cuda"])
+@pytest.fixture(params=["baseline", "avx2", "avx512", "no-room", "emulated", "cuda"])
 def backend(request, monkeypatch):
-    """`emulated` is the CUDA source on the CPU, with Triton's interpreter beside it."""
+    """`emulated` is the CUDA source on the CPU, with Triton's interpreter beside it.
+
+    Tests are so small that a CPU would keep all their votes; with `no-room` it makes them again.
+    """
     name = request.param
     if name == "cuda":
         if not torch.cuda.is_available():
@@ -54,6 +58,8 @@ def backend(request, monkeypatch):
             if torch.cuda.is_available() or not backends.HAS_TRITON:
                 pytest.skip("stands in for a GPU, on Linux")
             real = backends.Backend(request.getfixturevalue("emulated_module"), "cuda", 2, True)
+        elif name == "no-room":
+            real = dataclasses.replace(backends.cpu, workers=3, room=0)
         elif name in backends.cpu.module.instruction_sets:
             real = backends.Backend(backends.cpu.module, name, workers=3)
         else:

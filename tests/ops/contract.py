@@ -26,6 +26,10 @@ class Backend:
         self.ran.append("squash")
         self.module.squash(*arguments)
 
+    def votes(self, *arguments):
+        self.ran.append("votes")
+        self.module.votes(*arguments)
+
     def tensor(self, values, dtype=torch.float32):
         return torch.as_tensor(values, dtype=dtype, device=self.device).clone()
 

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import capsule_ops
@@ -55,6 +57,37 @@ def test_votes(backend, dtype, types):
     weight = {"weight": torch.randn(types, 3, 4, 5)}
     check(backend, "vector_votes", {"u": torch.randn(2, 3, 6, 4)} | weight, dtype, passes=())
     check(backend, "matrix_votes", {"pose": torch.randn(6, 3, 4)} | weight, dtype, passes=())
+
+
+@settings(max_examples=25)
+@given(sizes=st.tuples(*(st.integers(1, most) for most in (70, 3, 2, 9, 3, 9, 40))))
+@pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512"], indirect=True)
+def test_the_vote_kernel_on_any_sizes(backend, sizes):
+    N, T, repeats, J, P, K, D = sizes
+    inputs = {"pose": torch.randn(N, T * repeats, P, K), "weight": torch.randn(T, J, K, D)}
+    check(backend, "matrix_votes", inputs, passes={"votes"})
+
+
+@pytest.mark.parametrize("shape", [(50, 8), (3, 5, 21), (2, 300)], ids=str)
+@pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512"], indirect=True)
+def test_squash_has_a_second_derivative_kernel_and_a_third_derivative(backend, shape):
+    x, grad, tangent = torch.randn(3, *shape, dtype=torch.float64).unbind()
+
+    def derivative(ops, dtype, order):
+        leaves = [y.to(dtype, copy=True).requires_grad_() for y in (x, grad)]
+        found = ops.squash(leaves[0], 1, offset=0.5)
+        for n, upstream in enumerate([leaves[1], tangent.to(dtype), tangent.to(dtype)][:order], 1):
+            found, *rest = torch.autograd.grad(
+                found, leaves[: 1 + (n > 1)], upstream, create_graph=n < order
+            )
+        return [y.double() for y in (found, *rest)]
+
+    for order, kernels in (2, 3), (3, 2):
+        backend.ran.clear()
+        found = derivative(capsule_ops, torch.float32, order)
+        assert backend.ran == ["squash"] * kernels
+        want = derivative(capsule_ops.reference, torch.float64, order)
+        torch.testing.assert_close(found, want, atol=1e-4, rtol=1e-4)
 
 
 def test_votes_by_hand(backend):

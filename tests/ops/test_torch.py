@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import capsule_ops
 from capsule_ops import reference
+from capsule_ops.kernels.backends import needs_dispatcher
 from capsule_ops.kernels.settings import DYNAMIC, Settings
 
 from .contract import as_tuple, conv_inputs, convert, derivatives, dynamic_inputs, em_inputs
@@ -214,3 +215,25 @@ def test_the_functions_work_alone():
     assert gradgradcheck(route, (u, weight), fast_mode=True)
     assert gradgradcheck(lambda x: capsule_ops.autograd.Squash.apply(x, 2, 1.0, 0.0), u[:1])
     assert gradcheck(capsule_ops.autograd.Votes.apply, (u[:1, :, None], weight), fast_mode=True)
+
+
+def test_only_plain_calls_skip_the_dispatcher():
+    x = torch.randn(3, 4)
+    with torch.inference_mode():
+        assert not needs_dispatcher([x, x + 1, torch.nn.Parameter(x)])
+    negated = torch.complex(x, x).conj().imag  # its memory holds x
+    assert_close(capsule_ops.squash(negated), -capsule_ops.squash(x))
+    assert needs_dispatcher([torch._efficientzerotensor(3)])
+    with torch.profiler.profile() as profile:
+        capsule_ops.squash(x)
+    assert "capsule_ops::squash" in {event.name for event in profile.events()}
+
+
+@EACH
+def test_batched_gradients(name):
+    call, tensors = positional(name, convert(INPUTS[name](), torch.float64, "cpu"))
+    output = call(*tensors)[0]
+    upstream = torch.randn(2, *output.shape, dtype=torch.float64)
+    each = [torch.autograd.grad(output, tensors[0], g, retain_graph=True)[0] for g in upstream]
+    (both,) = torch.autograd.grad(output, tensors[0], upstream, is_grads_batched=True)
+    assert_close(both, torch.stack(each))
