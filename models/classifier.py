@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import capsule_ops
+from capsule_models.batch_norm import calibrate
 from capsule_models.capsnet import CapsNet
 from capsule_models.cnn import CNN
 from capsule_models.config import Config
@@ -16,6 +17,7 @@ from capsule_models.task import Batch, Phase, Subject, Task
 from capsule_models.world import World
 
 _RECONSTRUCTION_WEIGHT = 0.0005  # on the summed squared error, as in the CapsNet paper
+_CALIBRATION_IMAGES = 512
 _FIRST_MARGIN, _LAST_MARGIN = 0.2, 0.9
 
 
@@ -58,18 +60,33 @@ class Classifier(Task):
             extra = _RECONSTRUCTION_WEIGHT * error.square().sum() / len(images)
         else:
             output = model(images).float()
+        right = self._decide(self._scores(output)) == labels
+        loss = self._class_loss(output, labels, step) + extra
+        return {"loss": loss, "train_accuracy": right.float().mean()}
+
+    def _class_loss(self, output: Tensor, labels: Tensor, step: int) -> Tensor:
         kind = self.config.objective["loss"]
         if kind == "spread":
-            loss = capsule_ops.spread_loss(self._scores(output), labels, self.margin(step))
-        elif kind == "margin":
-            loss = capsule_ops.margin_loss(self._scores(output), labels)
-        else:
-            loss = F.cross_entropy(output if isinstance(model, CNN) else output.logit(1e-6), labels)
-        return {"loss": loss + extra, "train_accuracy": (output.argmax(1) == labels).float().mean()}
+            return capsule_ops.spread_loss(self._scores(output), labels, self.margin(step))
+        if kind == "margin":
+            return capsule_ops.margin_loss(self._scores(output), labels)
+        logits = output if isinstance(self.model, CNN) else output.logit(1e-6)
+        if self.subject.multi_label:
+            return F.binary_cross_entropy_with_logits(logits, labels.float())
+        return F.cross_entropy(logits, labels)
+
+    def _decide(self, scores: Tensor) -> Tensor:
+        return scores.argmax(1)
 
     def _scores(self, output: Tensor) -> Tensor:
         """From 0 to 1. Capsules' lengths and activations already are, and need not sum to 1."""
         return output.softmax(1) if isinstance(self.model, CNN) else output
+
+    def settle_average(self, images: Images) -> None:
+        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+        parts = order[:_CALIBRATION_IMAGES].chunk(4 if len(images) >= _CALIBRATION_IMAGES else 1)
+        views = (self.config.pipeline.views(images.pixels[part])[0] for part in parts)
+        calibrate(self.averaged, ([view.to(self.world.device)] for view in views))
 
     @torch.no_grad()
     def predict(self, pixels: Tensor, crops: int = 1) -> Tensor:
@@ -92,6 +109,32 @@ class Classifier(Task):
 
     def evaluate(self, data: Dataset, folder: Path, step: int) -> dict[str, float]:
         return {"test_accuracy": accuracy(self.confusion(data.test))}
+
+
+class Tagger(Classifier):
+    """For attributes: an image has each one whose score is above 0.5."""
+
+    def _scores(self, output: Tensor) -> Tensor:
+        return output.sigmoid() if isinstance(self.model, CNN) else output
+
+    def _decide(self, scores: Tensor) -> Tensor:
+        return scores > 0.5
+
+    def accuracies(self, images: Images, crops: int = 1) -> Tensor:
+        """For each attribute, over all of the processes."""
+        mine = images[self.world.rank :: self.world.size]
+        guesses = self._decide(self.predict(mine.pixels, crops)) if len(mine) else mine.labels
+        right = (guesses == mine.labels).sum(0).to(self.world.device)
+        return self.world.sum(right).cpu() / len(images)
+
+    def evaluate(self, data: Dataset, folder: Path, step: int) -> dict[str, float]:
+        return {"test_accuracy": float(self.accuracies(data.test).mean())}
+
+
+def classifier(network: type[nn.Module], config: Config, subject: Subject, world: World) -> Task:
+    if subject.multi_label and config.objective["loss"] == "spread":
+        raise ModelsError("the spread loss needs one class an image; use --loss margin")
+    return (Tagger if subject.multi_label else Classifier)(network, config, subject, world)
 
 
 def accuracy(confusion: Tensor) -> float:

@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,15 @@ def _setting(text: str) -> tuple[str, Any]:
         return name.replace("-", "_"), json.loads(value)
     except ValueError:
         return name.replace("-", "_"), value
+
+
+def _between(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most:,}, got {text}")
+        return int(text)
+
+    return integer
 
 
 class _Setting(argparse.Action):
@@ -79,7 +88,21 @@ def make_parser() -> argparse.ArgumentParser:
     train.add_argument("--out", type=Path, help="the run's folder (default: runs/MODEL-DATASET)")
     _add_settings(train)
 
-    evaluate = command("evaluate", "measure a run's accuracy on its test set", of_run=True)
+    sample = command("sample", "draw a grid of images from a GAN", of_run=True)
+    sample.add_argument("--count", type=_between(1, 10_000), default=100, help="default: 100")
+    sample.add_argument("--columns", type=_between(1, 10_000), help="default: one for each class")
+    sample.add_argument("--class", dest="label", help="draw only this class")
+    sample.add_argument("--out", type=Path, help="a PNG file (default: samples.png in the run)")
+
+    evaluate = command("evaluate", "measure a classifier's accuracy, or score GANs side by side")
+    evaluate.add_argument("runs", nargs="+", type=Path, metavar="run", help="what `train` wrote")
+    gans = evaluate.add_argument_group("for GANs")
+    gans.add_argument("--judge", type=Path, help="a capsnet run (default: runs/capsnet-DATASET)")
+    gans.add_argument("--count", type=_between(1, 100_000), default=10_000, help="default: 10000")
+    gans.add_argument("--class", dest="label", help="the class whose coverage is plotted")
+    gans.add_argument("--out", type=Path, help="the figure's folder (default: the first run's)")
+    for group in (sample, gans):
+        group.add_argument("--seed", type=_between(0, 2**63), default=0, help="default: 0")
     predict = command("predict", "classify image files", of_run=True)
     predict.add_argument("images", nargs="+", type=Path, metavar="IMAGE")
     plot = command("plot", "draw training curves, a confusion matrix and a parse tree", of_run=True)

@@ -4,20 +4,28 @@ import json
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from capsule_models import experiments, trainer
-from capsule_models.classifier import Classifier, accuracy
+from capsule_models.classifier import Classifier, Tagger, accuracy
 from capsule_models.data import Dataset
-from capsule_models.data.folder import read_image, to_grey
+from capsule_models.data.celeba import FACE
+from capsule_models.data.folder import read_images, to_grey
 from capsule_models.data.pipeline import is_stereo
 from capsule_models.demo import run_demo
 from capsule_models.errors import ModelsError
+from capsule_models.gan import commands as gan_commands
+from capsule_models.gan.task import GAN
 from capsule_models.run import Run
 from capsule_models.tables import print_table
 from capsule_models.world import World, find_device, join
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def demo(args: Namespace) -> None:
@@ -38,9 +46,20 @@ def experiment(args: Namespace) -> None:
         experiments.run_experiment(args.name, out, args.settings, args.resume, world)
 
 
+def sample(args: Namespace) -> None:
+    gan_commands.sample(args)
+
+
 def evaluate(args: Namespace) -> None:
-    task = _classifier(args)
-    data = _data(task, args.data_dir)
+    task = trainer.load(args.runs[0], args.device)
+    if isinstance(task, GAN):
+        return gan_commands.evaluate(args)
+    if len(args.runs) > 1 or args.judge:
+        raise ModelsError(f"only GANs share a table or take a judge, and {args.runs[0]} is not one")
+    assert isinstance(task, Classifier)
+    data = trainer.load_data_of(task, args.data_dir)
+    if isinstance(task, Tagger):
+        return _evaluate_attributes(task, data, args)
     confusion = task.confusion(data.test, args.crops)
     figures = {"test_accuracy": accuracy(confusion), "images": len(data.test), "crops": args.crops}
     if data.novel is not None:
@@ -56,58 +75,70 @@ def evaluate(args: Namespace) -> None:
     print(trainer.format_line(figures))
 
 
+def _evaluate_attributes(task: Tagger, data: Dataset, args: Namespace) -> None:
+    each = task.accuracies(data.test, args.crops).tolist()
+    figures = {"test_accuracy": fmean(each), "images": len(data.test), "crops": args.crops}
+    if args.json:
+        print(json.dumps({**figures, "classes": data.classes, "accuracies": each}))
+        return
+    rows = zip(data.classes, data.test.labels.sum(0).tolist(), each, strict=True)
+    print_table(("attribute", "images", "accuracy"), [(c, n, f"{a:.2%}") for c, n, a in rows])
+    print(trainer.format_line(figures))
+
+
 def predict(args: Namespace) -> None:
-    task = _classifier(args)
+    task = _classifier(args.run, args.device)
     scores = task.predict(_pixels(task, args.images, args.right), args.crops)
     classes = task.subject.classes
     for path, row in zip(args.images, scores, strict=True):
-        best = classes[int(row.argmax())]
-        if args.json:
-            each = dict(zip(classes, row.tolist(), strict=True))
-            print(json.dumps({"image": str(path), "class": best, "scores": each}))
+        each = dict(zip(classes, row.tolist(), strict=True))
+        found: dict[str, object]
+        if isinstance(task, Tagger):
+            present = [name for name, score in each.items() if score > 0.5]
+            found, text = {"classes": present}, "\t".join(present)
         else:
-            print(f"{path}\t{best}\t{row.max():.3f}")
+            best = classes[int(row.argmax())]
+            found, text = {"class": best}, f"{best}\t{row.max():.3f}"
+        line = {"image": str(path), **found, "scores": each}
+        print(json.dumps(line) if args.json else f"{path}\t{text}")
 
 
 def plot(args: Namespace) -> None:
-    from capsule_models import parse_tree, pictures  # matplotlib is slow to import
+    from capsule_models import pictures  # matplotlib is slow to import
 
-    task = _classifier(args)
-    data = _data(task, args.data_dir)
+    task, metrics = trainer.load(args.run, args.device), Run(args.run).read_metrics()
+    if isinstance(task, Classifier):
+        figures = {"curves": pictures.curves(metrics), **_classifier_figures(task, args)}
+    else:
+        figures = {"curves": pictures.gan_curves(metrics)}
+    for name, figure in figures.items():
+        print(pictures.save(figure, (args.out or args.run) / f"{name}.png"))
+
+
+def _classifier_figures(task: Classifier, args: Namespace) -> dict[str, "Figure"]:
+    from capsule_models import parse_tree, pictures
+
+    data = trainer.load_data_of(task, args.data_dir)
     if args.image:
         pixels = _pixels(task, [args.image], args.right)
     elif 0 <= args.index < len(data.test):
         pixels = data.test.pixels[args.index, None]
     else:
         raise ModelsError(f"--index must be from 0 to {len(data.test) - 1}, got {args.index}")
-    figures = {
-        "curves": pictures.curves(Run(args.run).read_metrics()),
-        "confusion": pictures.confusion(task.confusion(data.test), data.classes),
-    }
+    figures = {}
+    if not isinstance(task, Tagger):
+        figures["confusion"] = pictures.confusion(task.confusion(data.test), data.classes)
     image = task.config.pipeline.views(pixels)[0].to(task.world.device)
     if tree := parse_tree.parse(task.averaged, image):
         figures["parse-tree"] = pictures.parse_tree(tree, image[0].cpu(), data.classes)
-    for name, figure in figures.items():
-        print(pictures.save(figure, (args.out or args.run) / f"{name}.png"))
+    return figures
 
 
-def _classifier(args: Namespace) -> Classifier:
-    task = trainer.load(args.run, args.device)
+def _classifier(folder: Path, device: str) -> Classifier:
+    task = trainer.load(folder, device)
     if not isinstance(task, Classifier):
-        raise ModelsError(f"{args.run} holds a {task.config.model}, which is not a classifier")
+        raise ModelsError(f"{folder} holds a {task.config.model}, which is not a classifier")
     return task
-
-
-def _data(task: Classifier, data_dir: str | None) -> Dataset:
-    config = task.config.updated({"data_dir": data_dir} if data_dir else {})
-    data = trainer.load_data(config)
-    found = data.test.pixels.shape[1], data.classes
-    if found != (task.subject.channels, task.subject.classes):
-        raise ModelsError(
-            f"the run has {task.subject.channels} channels and the classes {task.subject.classes}, "
-            f"but {config.data_dir} has {found[0]} and {found[1]}"
-        )
-    return data
 
 
 def _pixels(task: Classifier, paths: Sequence[Path], right: Sequence[Path]) -> Tensor:
@@ -119,9 +150,8 @@ def _pixels(task: Classifier, paths: Sequence[Path], right: Sequence[Path]) -> T
         )
     if right and not is_stereo(channels):
         raise ModelsError("--right is for models of stereo pairs, and this one takes single images")
+    centre = FACE if task.config.dataset == "celeba" else None
     views = [
-        torch.stack([read_image(path, task.config.pipeline.size) for path in side])
-        for side in (paths, right)
-        if side
+        read_images(side, task.config.pipeline.size, centre) for side in (paths, right) if side
     ]
     return views[0] if channels == 3 else torch.cat([to_grey(view) for view in views], 1)

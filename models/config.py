@@ -18,9 +18,10 @@ CHOICES = {
     "loss": ("spread", "margin", "cross-entropy"),
     "pose": ("matrix", "vector"),
     "compete": ("all", "window"),
+    "routing": ("literal", "leaky", "children"),
 }
 # Every other whole number is a size or a count, and so at least 1.
-_MAY_BE_ZERO = {"seed", "eval_every", "shift", "test_images", "warmup"}
+_MAY_BE_ZERO = {"seed", "eval_every", "shift", "test_images", "warmup", "padding", "erase"}
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ def _check(name: str, value: Any, like: Any) -> None:
         good, expected = value in CHOICES[name], f"one of {', '.join(CHOICES[name])}"
     elif kind is int:
         good, expected = type(value) is int and value >= least, f"an integer, {least} or more"
+    elif name in ("beta1", "beta2"):
+        good, expected = type(value) in (int, float) and 0 <= value < 1, "from 0 to below 1"
     elif kind is float:
         good = type(value) in (int, float) and 0 <= value < math.inf
         expected = "a finite number, 0 or more"

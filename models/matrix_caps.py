@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from capsule_models.batch_norm import BatchNorm
 from capsule_models.errors import ModelsError
 from capsule_ops.nn import ClassMatrixCapsules, ConvMatrixCapsules, PrimaryMatrixCapsules
 
@@ -18,6 +19,7 @@ class MatrixCaps(nn.Module):
 
     `channels`, `primary_types` and `hidden_types` are the paper's A, B and C = D.
     `class_gain` is explained at `_reward_mass`; 0 keeps the paper's inverse temperatures.
+    `batch_norm`, which the paper lacks, follows the first convolution and every hidden activation.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class MatrixCaps(nn.Module):
         compete: str = "all",
         variance_floor: float = 5e-4,
         class_gain: float = 2.0,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         if size < 13:
@@ -47,10 +50,15 @@ class MatrixCaps(nn.Module):
         # Padding gives MNIST's 28 pixels the same maps (14, 6 and 4) as smallNORB's 32.
         padding = 2 if size < 32 else 0
         self.conv = nn.Conv2d(in_channels, channels, 5, stride=2, padding=padding)
+        self.conv_norm = BatchNorm(channels) if batch_norm else nn.Identity()
         self.primary = PrimaryMatrixCapsules(channels, primary_types, pose_shape=POSES[pose])
         self.hidden = nn.Sequential(
             ConvMatrixCapsules(primary_types, hidden_types, 3, 2, compete=compete, **routing),
             ConvMatrixCapsules(hidden_types, hidden_types, 3, 1, compete=compete, **routing),
+        )
+        self.norms = nn.ModuleList(
+            _ActivationNorm(types) if batch_norm else nn.Identity()
+            for types in (primary_types, hidden_types, hidden_types)
         )
         self.classes = ClassMatrixCapsules(
             hidden_types, classes, coordinate_addition=coordinates, **routing
@@ -62,10 +70,27 @@ class MatrixCaps(nn.Module):
 
     def parts(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The primary capsules: pose `[N, H, W, B, 4, 4]` and activation `[N, H, W, B]`."""
-        return self.primary(self.conv(images).relu())
+        pose, activation = self.primary(self.conv_norm(self.conv(images)).relu())
+        return pose, self.norms[0](activation)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.classes(self.hidden(self.parts(images)))[1]
+        pose, activation = self.parts(images)
+        for layer, norm in zip(self.hidden, self.norms[1:], strict=True):
+            pose, activation = layer(pose, activation)
+            activation = norm(activation)
+        return self.classes(pose, activation)[1]
+
+
+class _ActivationNorm(BatchNorm):
+    """Spreads out activations `[N, H, W, T]`, which the paper's temperatures leave near 1/2."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (
+            super()
+            .forward(x.to(self.weight.dtype).logit(1e-6).movedim(3, 1))
+            .movedim(1, 3)
+            .sigmoid()
+        )
 
 
 def _reward_mass(layer: ClassMatrixCapsules, children: int, gain: float) -> None:

@@ -49,10 +49,11 @@ def parse(network: nn.Module, image: Tensor) -> ParseTree | None:
     pose, activation = network.parts(image)
     below: list[nn.Module] = [network.conv]
     routed = []
-    for layer in network.hidden:
+    for layer, norm in zip(network.hidden, network.norms[1:], strict=True):
         assert isinstance(layer, ConvMatrixCapsules)
         centres, children = _centres(pose.shape[1], below), activation[0].cpu()
         pose, activation, couplings = layer(pose, activation, return_couplings=True)
+        activation = norm(activation)
         routed.append((layer.stride[0], couplings[0].cpu(), children, centres))
         below.append(layer)
     _, scores, couplings = network.classes(pose, activation, return_couplings=True)

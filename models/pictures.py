@@ -47,6 +47,23 @@ def curves(metrics: Sequence[Mapping[str, Any]]) -> Figure:
     return figure
 
 
+def gan_curves(metrics: Sequence[Mapping[str, Any]]) -> Figure:
+    """What a GAN's critic measured, from the lines of `metrics.jsonl`."""
+    titles = {
+        "distance": "real − generated score",
+        "penalty": "penalty",
+        "class_loss": "class loss",
+    }
+    names = [name for name in titles if metrics and name in metrics[0]] or ["distance"]
+    figure = Figure(figsize=(3.5 * len(names), 3.2), layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
+        axes.plot([m["epoch"] for m in metrics], [m[name] for m in metrics], color=_COLOUR, lw=1)
+        axes.set(xlabel="epoch", title=titles[name])
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 def confusion(counts: Tensor, classes: Sequence[str]) -> Figure:
     """`counts` is `[true class, predicted class]`; each row is shaded by its own total."""
     side = 3 + 0.35 * min(len(classes), _NUMBERED)

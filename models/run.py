@@ -4,6 +4,7 @@ config.json             the format version, the settings, and the data set's cla
 metrics.jsonl           one object a line
 model.safetensors       the averaged weights, as the network's own state dict
 checkpoint.safetensors  all that `--resume` needs
+samples/                a GAN's images at each evaluation
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ from capsule_models.errors import ModelsError
 from capsule_models.files import PARTIAL, atomic_write
 from capsule_models.task import Subject
 
-FORMAT = 1
+FORMAT = 2  # 1 lacks some settings, which then take the defaults of their classes
 _LOCK = ".lock"
 
 
@@ -46,7 +47,7 @@ class Run:
             raise ModelsError(f"another process is training in {self.folder}") from None
         with lock:
             self.refuse_to_overwrite(resume)  # again: another process may just have finished
-            for leftover in self.folder.glob(f".*{PARTIAL}"):
+            for leftover in self.folder.rglob(f".*{PARTIAL}"):
                 leftover.unlink()
             yield
 

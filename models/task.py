@@ -1,4 +1,4 @@
-"""What the trainer asks of a model. A classifier has one phase; a GAN would have two."""
+"""What the trainer asks of a model. A classifier has one phase; a GAN has two."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from capsule_models.batch_norm import norms_in
 from capsule_models.config import Config
 from capsule_models.data import Dataset, Images
 from capsule_models.world import World
@@ -23,10 +24,12 @@ class Subject:
     channels: int
     classes: list[str]
     fingerprint: int
+    multi_label: bool = False  # the classes are attributes, of which an image has any number
 
     @staticmethod
     def of(data: Dataset) -> "Subject":
-        return Subject(data.train.pixels.shape[1], data.classes, data.fingerprint())
+        pixels, labels = data.train.pixels, data.train.labels
+        return Subject(pixels.shape[1], data.classes, data.fingerprint(), labels.dim() == 2)
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,14 @@ class Task(ABC):
     annealing the learning rate to zero would, with no need to know where the run ends.
     """
 
+    evaluates_early = False  # also after steps 32, 64, 128, ... before the first regular time
+
     def __init__(self, config: Config, subject: Subject, model: nn.Module, world: World) -> None:
         self.config, self.subject, self.world = config, subject, world
         self.model = model.to(world.device)
         self.restart_average()
+        for norm in norms_in(self.model):
+            norm.shared = world.size > 1
 
     def restart_average(self) -> None:
         """Make `averaged` a copy of `model`, as is needed after a change to its modules."""
@@ -70,6 +77,12 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, data: Dataset, folder: Path, step: int) -> dict[str, float]:
         """Figures for `metrics.jsonl`. Every process calls it; the main one may save pictures."""
+
+    def settle_average(self, images: Images) -> None:  # noqa: B027
+        """Calibrate any batch norm in `averaged`, before it is used or saved.
+
+        The result may depend only on the weights and on `images`, the training set.
+        """
 
     def autocast(self) -> torch.autocast:
         enabled = self.config.precision == "bf16"

@@ -86,6 +86,19 @@ def load_data(config: Config) -> Dataset:
     return dataclasses.replace(data, test=data.test[order[: config.test_images]])
 
 
+def load_data_of(task: Task, data_dir: str | None = None) -> Dataset:
+    """A trained task's data, from `data_dir` if it has moved."""
+    config = task.config.updated({"data_dir": data_dir} if data_dir else {})
+    data = load_data(config)
+    found = data.test.pixels.shape[1], data.classes
+    if found != (task.subject.channels, task.subject.classes):
+        raise ModelsError(
+            f"the run has {task.subject.channels} channels and the classes {task.subject.classes}, "
+            f"but {config.data_dir} has {found[0]} and {found[1]}"
+        )
+    return data
+
+
 def load(folder: Path | str, device: str = "auto") -> Task:
     """A run's task, ready to evaluate; `.averaged` is its trained network."""
     run = Run(folder)
@@ -114,7 +127,8 @@ def fit(task: Task, data: Dataset, run: Run, until: Callable[[Line], bool] | Non
                     break
                 recent.append(stepper(step - 1))
                 bar.update()
-                evaluating = step % eval_every == 0 or step == total
+                early = task.evaluates_early and 32 <= step < eval_every and step.bit_count() == 1
+                evaluating = early or step % eval_every == 0 or step == total
                 if not evaluating and step % config.log_every:
                     continue
                 if not all(x.isfinite().all() for x in stepper.state().values()):
@@ -124,6 +138,9 @@ def fit(task: Task, data: Dataset, run: Run, until: Callable[[Line], bool] | Non
                 recent.clear()
                 logged = {"step": step, "epoch": round(step / stepper.steps_per_epoch, 4)}
                 logged |= {"images": step * config.batch_size, **figures}
+                saving = evaluating or time.monotonic() - saved_at > CHECKPOINT_SECONDS
+                if saving:
+                    task.settle_average(data.train)
                 if evaluating:
                     logged |= task.evaluate(data, run.folder, step)
                     finished = bool(until and until(logged))
@@ -134,7 +151,7 @@ def fit(task: Task, data: Dataset, run: Run, until: Callable[[Line], bool] | Non
                     bar.write(format_line(logged))
                     sys.stdout.flush()
                 # Only after a line, so that no half-summed figures need saving.
-                if evaluating or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+                if saving:
                     write_tensors(run.checkpoint, stepper.state(), step)
                     write_tensors(run.weights, task.averaged.state_dict(), step)
                     saved, saved_at = step, time.monotonic()

@@ -2,18 +2,20 @@
 
 from pathlib import Path
 
-from capsule_models.data import folder, norb, standard
+from capsule_models.data import celeba, folder, norb, standard
 from capsule_models.data.images import Dataset, Images
 from capsule_models.data.pipeline import Pipeline
 from capsule_models.errors import ModelsError
 
 __all__ = ["PIPELINES", "Dataset", "Images", "Pipeline", "load"]
 
-_STEREO = Pipeline(48, 32, shift=4, brightness=63 / 255, contrast=0.8, standardize=True)
+_STEREO = Pipeline(48, 32, shift=4, standardize=True, high_pass=2.0, erase=12)
 PIPELINES = {
     "digits": Pipeline(28, 28, shift=1),
     "mnist": Pipeline(28, 28, shift=2),
     "fashion-mnist": Pipeline(28, 28, shift=1),
+    "rotated-mnist": Pipeline(28, 28, shift=2),
+    "celeba": Pipeline(64, 64, shift=2, mirror=True),
     "cifar10": Pipeline(32, 32, shift=3, mirror=True, standardize=True),
     "smallnorb": _STEREO,
     "norb": _STEREO,
@@ -32,6 +34,8 @@ def load(name: str, root: Path, size: int, split: str = "standard") -> Dataset:
             "digits": lambda: standard.digits(size),
             "mnist": lambda: standard.mnist("MNIST", root, size),
             "fashion-mnist": lambda: standard.mnist("FashionMNIST", root, size),
+            "rotated-mnist": lambda: standard.rotated_mnist(root, size),
+            "celeba": lambda: celeba.celeba(root, size),
             "cifar10": lambda: standard.cifar10(root, size),
             "folder": lambda: folder.folder(root, size),
         }[name]()

@@ -1,6 +1,7 @@
 """A user's own image files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,11 @@ TRAIN_FOLDERS = ("train", "training")
 TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 
 
-def read_image(path: Path, size: int) -> Tensor:
-    """uint8 [3, size, size], as a viewer shows it: upright, and on white where transparent."""
+def read_image(path: Path, size: int, centre: float | None = None) -> Tensor:
+    """uint8 [3, size, size], as a viewer shows it: upright, and on white where transparent.
+
+    `centre` keeps only a central square, whose side is that share of the shorter one.
+    """
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
@@ -33,7 +37,21 @@ def read_image(path: Path, size: int) -> Tensor:
             pixels = np.array(Image.alpha_composite(white, image.convert("RGBA")).convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ModelsError(f"{path} cannot be read as an image: {error}") from error
+    if centre:
+        side = max(round(centre * min(pixels.shape[:2])), 1)
+        top, left = ((extent - side) // 2 for extent in pixels.shape[:2])
+        pixels = pixels[top : top + side, left : left + side]
     return resize(torch.from_numpy(pixels).permute(2, 0, 1)[None], size)[0]
+
+
+def read_images(paths: Sequence[Path], size: int, centre: float | None = None) -> Tensor:
+    """`read_image` of each file, as uint8 [N, 3, size, size]."""
+    pixels = torch.empty(len(paths), 3, size, size, dtype=torch.uint8)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        images = pool.map(lambda path: read_image(path, size, centre), paths)
+        for n, image in enumerate(tqdm(images, "reading images", len(paths), False, disable=None)):
+            pixels[n] = image
+    return pixels
 
 
 def to_grey(pixels: Tensor) -> Tensor:
@@ -47,12 +65,12 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name != "__MACOSX")
 
 
-def _image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if folder.resolve() in above:  # a link back to a parent
         return
     for path in _entries(folder):
         if path.is_dir():
-            yield from _image_files(path, above | {folder.resolve()})
+            yield from image_files(path, above | {folder.resolve()})
         elif path.suffix.lower() in EXTENSIONS:
             yield path
 
@@ -60,22 +78,21 @@ def _image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator
 def _subfolders(folder: Path) -> list[Path]:
     """Those with an image somewhere inside."""
     above = frozenset({folder.resolve()})
-    return [p for p in _entries(folder) if p.is_dir() and any(_image_files(p, above))]
+    return [p for p in _entries(folder) if p.is_dir() and any(image_files(p, above))]
 
 
 def _by_class(folder: Path) -> dict[str, list[Path]]:
     """Each subfolder with images is a class; a folder without any is a single class."""
     above = frozenset({folder.resolve()})
-    classes = {p.name: list(_image_files(p, above)) for p in _subfolders(folder)}
-    if not classes and not (loose := list(_image_files(folder))):
+    classes = {p.name: list(image_files(p, above)) for p in _subfolders(folder)}
+    if not classes and not (loose := list(image_files(folder))):
         raise ModelsError(f"{folder} has no images ({', '.join(sorted(EXTENSIONS))})")
     return classes or {folder.name: loose}
 
 
 def _read(files: dict[str, list[Path]], classes: list[str], size: int) -> Images:
     labelled = [(path, classes.index(name)) for name, paths in files.items() for path in paths]
-    bar = tqdm(labelled, "reading images", leave=False, disable=None)
-    pixels = torch.stack([read_image(path, size) for path, _ in bar])
+    pixels = read_images([path for path, _ in labelled], size)
     return Images(pixels, torch.tensor([label for _, label in labelled]))
 
 

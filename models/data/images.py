@@ -11,7 +11,7 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Images:
     pixels: Tensor  # uint8 [N, C, S, S]
-    labels: Tensor  # int64 [N]
+    labels: Tensor  # int64 [N], or bool [N, classes] where an image may have several
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -20,6 +20,8 @@ class Pipeline:
     brightness: float = 0.0  # ... adds up to ± this, on pixels from 0 to 1
     contrast: float = 0.0  # ... and multiplies the contrast by 1 ± this
     standardize: bool = False  # each crop gets mean 0 and variance 1
+    high_pass: float = 0.0  # each crop loses its Gaussian blur of this deviation, in pixels
+    erase: int = 0  # training blanks a square of this side, anywhere in the crop
 
     def augment(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
         """uint8 [N, C, size, size] -> float32 [N, C, crop, crop], drawn from `generator`."""
@@ -38,7 +40,12 @@ class Pipeline:
             images = (images - mean) * (1 + self.contrast * contrast.view(-1, 1, 1, 1)) + mean
             # Only the clipping survives standardising: it imitates over- and underexposure.
             images = (images + self.brightness * brightness.view(-1, 1, 1, 1)).clamp(0, 1)
-        return self._finish(images)
+        images = self._finish(images)
+        if self.erase:
+            centre = torch.rand(count, 2, 1, generator=generator) * self.crop
+            y, x = ((torch.arange(self.crop) + 0.5 - centre).abs() < self.erase / 2).unbind(1)
+            images = images.masked_fill(y[:, None, :, None] & x[:, None, None, :], 0)
+        return images
 
     def views(self, pixels: Tensor, crops: int = 1) -> list[Tensor]:
         """The fixed crops that evaluation averages over, each [N, C, crop, crop]."""
@@ -57,6 +64,10 @@ class Pipeline:
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
     def _finish(self, images: Tensor) -> Tensor:
+        if self.high_pass:  # leaves the edges, without the shading that varies with the light
+            line = torch.arange(self.crop)
+            blur = (-0.5 * ((line[:, None] - line) / max(self.high_pass, 0.01)) ** 2).softmax(1)
+            images = images - blur @ images @ blur.T
         if not self.standardize:
             return images
         # The two cameras of a stereo pair differ in exposure; colour channels keep their balance.

@@ -46,6 +46,15 @@ def mnist(name: str, root: Path, size: int) -> Dataset:
     return Dataset(read("train"), read("t10k"), DIGITS if name == "MNIST" else source.classes)
 
 
+def rotated_mnist(root: Path, size: int) -> Dataset:
+    """MNIST with image n turned by n quarter turns. A 6 and a 9 then differ only in style."""
+    data = mnist("MNIST", root, size)
+    for images in (data.train, data.test):
+        for turns in (1, 2, 3):
+            images.pixels[turns::4] = images.pixels[turns::4].rot90(turns, (2, 3))
+    return data
+
+
 def _read_idx(source: Any, path: Path, ndim: int) -> Tensor:
     """torchvision's own download leaves partial files, and its errors do not name the file."""
     from torchvision.datasets.mnist import read_sn3_pascalvincent_tensor as read

@@ -10,10 +10,16 @@ from PIL import Image
 from capsule_models.cli import main
 from capsule_models.data.norb_sources import SOURCES
 
+_GAN = {"generator_width": 2, "size": 14, "crop": 14}
+_CAPSULE_GAN = _GAN | {"channels": 4, "primary_types": 3, "kernel": 3}
 TINY = {
     "capsnet": {"channels": 8, "primary_types": 4, "kernel": 5, "stride": 2},
     "matrix-caps": {"channels": 8, "primary_types": 2, "hidden_types": 2},
     "cnn": {"channels": 4, "hidden": 16},
+    "capsule-gan": _CAPSULE_GAN,
+    "conditional-capsule-gan": _CAPSULE_GAN,
+    "wgan-gp": _GAN | {"channels": 2},
+    "conditional-wgan-gp": _GAN | {"channels": 2},
 }
 INSTANCES = {"training": [4, 6, 7, 8, 9], "testing": [0, 1, 2, 3, 5]}
 
@@ -27,7 +33,8 @@ def cli(*args):
 
 
 def contents(folder):
-    return {p.name: p.read_bytes() for p in folder.iterdir() if p.name != ".lock"}
+    files = (p for p in folder.rglob("*") if p.is_file() and p.name != ".lock")
+    return {str(p.relative_to(folder)): p.read_bytes() for p in files}
 
 
 def mat_bytes(array):
@@ -60,4 +67,34 @@ def write_folder(root):
             Image.new("RGB", (20 + i, 40 - i), (*colour[:1], 5 * i, colour[2])).save(
                 root / name / f"{i}.png"
             )
+    return root
+
+
+def write_celeba(root, count=30, separator=" "):
+    """Odd images have a bright face and the attribute Bright; all have a red frame, and Always.
+
+    With commas, the files are as Kaggle has them, saved again by a spreadsheet.
+    """
+    kaggle = separator == ","
+    faces = root / "celeba" / "img_align_celeba" / ("img_align_celeba" * kaggle)
+    faces.mkdir(parents=True)
+    names = [f"{n + 1:06}.jpg" for n in range(count)]
+    for n, name in enumerate(names):
+        image = Image.new("RGB", (178, 218), "red")
+        image.paste((30 + 200 * (n % 2),) * 3, (8, 24, 170, 194))
+        image.save(faces / name, quality=95)
+    attributes = [[name, " 1" if n % 2 else "-1", " 1"] for n, name in enumerate(names)]
+    parts = [
+        [name, str(max(n - count + 11, 0) and 1 + (n >= count - 6))] for n, name in enumerate(names)
+    ]
+    headers = {
+        "list_attr_celeba": [["image_id", "Bright", "Always"]]
+        if kaggle
+        else [[str(count)], ["Bright", "Always", ""]],
+        "list_eval_partition": [["image_id", "partition"]] * kaggle,
+    }
+    for (name, header), rows in zip(headers.items(), (attributes, parts), strict=True):
+        text = "".join(separator.join(row) + "\r\n" for row in header + rows)
+        path = root / "celeba" / f"{name}.{'csv' if kaggle else 'txt'}"
+        path.write_bytes(text.encode("utf-8-sig" if kaggle else "ascii"))
     return root

@@ -162,6 +162,9 @@ def test_mnist_plain_packed_and_damaged(tmp_path):
     for part in (data.train, data.test):
         assert np.array_equal(part.pixels[:, 0], pixels)
         assert part.labels.tolist() == [7, 0, 9]
+    turned = load("rotated-mnist", tmp_path, 28).train
+    assert turned.labels.tolist() == [7, 0, 9]
+    assert all(np.array_equal(turned.pixels[n, 0], np.rot90(pixels[n], n)) for n in range(3))
     for path in sorted(raw.iterdir()):
         whole = path.read_bytes()
         for damaged in (whole[:-1], b"", b"<html>Not Found</html>"):

@@ -112,7 +112,7 @@ def test_a_parse_tree_shares_out_the_winner(model, centres):
 
 
 def test_a_parse_tree_follows_the_only_active_part():
-    network = build("matrix-caps", **TINY["matrix-caps"]).averaged
+    network = build("matrix-caps", **TINY["matrix-caps"], batch_norm=False).averaged
     only = torch.zeros(1, 14, 14, 2)
     only[0, 3, 9, 1] = 1
     network.primary.register_forward_hook(lambda module, args, out: (out[0], only))

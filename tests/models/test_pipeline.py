@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,6 +48,25 @@ def test_a_mirror_swaps_the_eyes_but_not_the_colours():
 def test_standardised_crops_have_mean_0_and_variance_at_most_1(seed, spread, channels):
     generator = torch.Generator().manual_seed(seed)
     pixels = torch.randint(spread, (4, channels, 48, 48), generator=generator).byte()
-    images = augment(PIPELINES["smallnorb"], pixels, seed).flatten(1)
+    images = augment(replace(PIPELINES["smallnorb"], erase=0), pixels, seed).flatten(1)
     assert images.mean(1).abs().max() < 1e-3
     assert (images.square().mean(1) - int(spread > 1)).abs().max() < 1e-3
+
+
+def test_the_high_pass_removes_shading_and_keeps_edges():
+    ramp = torch.arange(32).expand(1, 1, 32, 32) * 4
+    step = (ramp >= 64) * 128
+    shading, edge = (
+        Pipeline(32, 32, high_pass=2.0).views(x.byte())[0][0, 0, 0] for x in (ramp, step)
+    )
+    assert shading[8:24].abs().max() < 1e-4
+    assert edge[15] < -0.15 < 0.15 < edge[16]
+
+
+def test_training_erases_one_square_from_both_eyes():
+    pipeline, white = Pipeline(12, 12, erase=4), torch.full_like(PIXELS, 255)
+    blank = augment(pipeline, white) == 0
+    assert blank[:, 0].equal(blank[:, 1])
+    assert blank[:, 0].sum((1, 2)).max() == 16
+    assert blank[:, 0].any(0).float().mean() > 0.8
+    assert pipeline.views(white)[0].min() > 0.99

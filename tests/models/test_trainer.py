@@ -20,7 +20,6 @@ from capsule_models.stepper import Diverged, Stepper
 from capsule_models.task import Subject
 from capsule_models.world import World
 
-from . import toy_gan
 from .support import TINY, contents, flags, write_folder
 
 CPU = World(torch.device("cpu"))
@@ -57,9 +56,11 @@ def test_an_extended_run_equals_a_long_one(train, tmp_path, model):
     assert Run(tmp_path / "other").read_metrics() != Run(tmp_path / "long").read_metrics()
 
 
-def test_resume_after_a_kill_at_every_write(train, tmp_path, monkeypatch):
+# The config and the log; then three lines, each with two files; and a GAN's two sets of samples.
+@pytest.mark.parametrize(("model", "files"), [("cnn", 2 + 3 * 3), ("capsule-gan", 2 + 3 * 3 + 4)])
+def test_resume_after_a_kill_at_every_write(train, tmp_path, monkeypatch, model, files):
     monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", -1)
-    train("cnn", tmp_path / "whole")
+    train(model, tmp_path / "whole")
 
     class Killed(BaseException):
         pass
@@ -84,13 +85,13 @@ def test_resume_after_a_kill_at_every_write(train, tmp_path, monkeypatch):
             patch.setattr(Path, "replace", dying_replace)
             patch.setattr(Run, "log", dying_log)
             try:
-                train("cnn", out)
+                train(model, out)
                 break
             except Killed:
                 pass
-        train("cnn", out, resume=True)
+        train(model, out, resume=True)
         assert contents(out) == contents(tmp_path / "whole"), moment
-    assert moment == 2 + 3 * 3  # the config and the log; then three lines, each with two files
+    assert moment == files
 
 
 def test_resume_after_sigkill(train, tmp_path, image_root):
@@ -167,10 +168,12 @@ def test_bf16_is_used_and_close(train, tmp_path, model):
     losses = []
     for precision in ("fp32", "bf16"):
         train(model, tmp_path / precision, precision=precision, steps=2)
-        losses.append(Run(tmp_path / precision).read_metrics()[-1]["loss"])
+        line = Run(tmp_path / precision).read_metrics()[-1]
+        losses.append(line.get("loss") or line["critic_loss"])
     assert losses[0] != losses[1]
     assert losses[1] == pytest.approx(losses[0], rel=0.1)
-    assert {x.dtype for x in weights(tmp_path / "bf16").values()} == {torch.float32}
+    stored = weights(tmp_path / "bf16").values()
+    assert {x.dtype for x in stored if x.is_floating_point()} == {torch.float32}
 
 
 def test_an_epoch_shows_every_image_in_a_new_order():
@@ -231,17 +234,34 @@ def test_two_processes_equal_one(train, tmp_path):
     assert_same_run(tmp_path / "one", tmp_path / "two")
 
 
-def test_a_task_with_two_optimisers_and_a_penalty(tmp_path, monkeypatch):
-    monkeypatch.setitem(recipes.RECIPES, "toy-gan", toy_gan.RECIPE)
-    trainer.train("toy-gan", tmp_path / "one", {}, world=CPU)
-    trainer.train("toy-gan", tmp_path / "resumed", {"steps": 3}, world=CPU)
-    halfway = weights(tmp_path / "resumed")
-    trainer.train("toy-gan", tmp_path / "resumed", {"steps": 6}, resume=True, world=CPU)
-    final = weights(tmp_path / "one")
-    torch.testing.assert_close(weights(tmp_path / "resumed"), final, atol=0, rtol=0)
-    assert not any(final[name].equal(halfway[name]) for name in final)
-    torchrun(toy_gan.__file__, tmp_path / "two")
-    assert_same_run(tmp_path / "one", tmp_path / "two")
+@pytest.mark.parametrize("model", ["matrix-caps", "conditional-capsule-gan"])
+def test_two_processes_share_their_batch_norm(train, tmp_path, model):
+    """The GAN also has two optimisers, noise and a gradient penalty."""
+    # Adam's first steps are the gradients' signs, which rounding can flip where they are near 0.
+    train(model, tmp_path / "one", steps=2, learning_rate=1e-5)
+    config = Run(tmp_path / "one").read_config()[0].settings()
+    del config["model"], config["epochs"]
+    given = {name: json.dumps(value) for name, value in config.items()}
+    torchrun(
+        "-m",
+        "capsule_models",
+        "train",
+        model,
+        "--device=cpu",
+        "--out",
+        tmp_path / "two",
+        *flags(given),
+    )
+    for run in "one", "two":
+        assert len(Run(tmp_path / run).read_metrics()) == 1
+    one, two = (weights(tmp_path / run) for run in ("one", "two"))
+    gradients = [name for name in one if name.endswith("exp_avg")]
+    largest = max(one[name].abs().max() for name in gradients)
+    for name in gradients:
+        torch.testing.assert_close(two[name], one[name], atol=2e-3 * largest, rtol=1e-2, msg=name)
+    torch.testing.assert_close(
+        *(load_file(Run(tmp_path / run).weights) for run in ("one", "two")), atol=1e-3, rtol=1e-2
+    )
 
 
 def test_a_test_sample_is_the_same_for_every_seed():
