@@ -6,6 +6,7 @@ project(capsule_ops LANGUAGES CXX)
 option(CAPSULE_CPU "Build the CPU module" ON)
 option(CAPSULE_CUDA "Build the CUDA module, for CMAKE_CUDA_ARCHITECTURES" OFF)
 option(CAPSULE_EMULATED "Build the CUDA source for the CPU, for tests" OFF)
+option(CAPSULE_SANITIZE "Build with AddressSanitizer and UBSan; see .ci/sanitize" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
@@ -17,6 +18,12 @@ include_directories(csrc)
 # Backward recomputes the scores and needs the same bits, so only explicit multiply-adds may fuse.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O2;-ffp-contract=off;-fno-math-errno;-Wall>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+
+if(CAPSULE_SANITIZE)
+  # -O0 compiles many times sooner here.
+  add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m pybind11 --cmakedir
@@ -68,7 +75,11 @@ if(CAPSULE_CPU)
   add_instruction_set(baseline double 16 false)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_compile_definitions(_capsule_ops_cpu PRIVATE CAPSULE_X86)
-    add_instruction_set(baseline float 16 false)
+    if(CAPSULE_SANITIZE)
+      add_instruction_set(baseline float 64 true)  # AVX-512's 16 lanes, on any processor
+    else()
+      add_instruction_set(baseline float 16 false)
+    endif()
     add_instruction_set(avx2 float 32 true -mavx2 -mfma)
     add_instruction_set(avx512 float 64 true -mavx512f -mavx512dq -mavx512vl -mfma)
   else()
@@ -91,6 +102,8 @@ if(CAPSULE_CUDA)
 elseif(CAPSULE_EMULATED)
   set_source_files_properties(csrc/cuda/probe.cu csrc/cuda/routing.cu PROPERTIES LANGUAGE CXX)
   # _FORTIFY_SOURCE forbids the jumps between fibers' stacks.
+  set(options -U_FORTIFY_SOURCE -I${CMAKE_CURRENT_SOURCE_DIR}/tests/emulator)
+  # Those jumps also confuse AddressSanitizer's checks of the stack.
   add_cuda_module(_capsule_ops_emulated
-                  "-O1;-U_FORTIFY_SOURCE;-I${CMAKE_CURRENT_SOURCE_DIR}/tests/emulator")
+                  "${options};$<IF:$<BOOL:${CAPSULE_SANITIZE}>,--param=asan-stack=0,-O1>")
 endif()

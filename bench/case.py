@@ -47,6 +47,12 @@ def _in_slices(form: Form, size: int, **inputs: Tensor) -> tuple[Tensor, ...]:
     return tuple(torch.cat(pieces) for pieces in zip(*parts, strict=True))
 
 
+def _in_float32(form: Form, dtype: torch.dtype, **inputs: Tensor) -> tuple[Tensor, ...]:
+    """Most CPUs have no half-precision products, and torch's stand-ins are many times slower."""
+    wide = {name: x.float() if x.dtype == dtype else x for name, x in inputs.items()}
+    return tuple(y.to(dtype) for y in _tuple(form(**wide)))
+
+
 class _PlainLayer(nn.Module):
     """A layer as `accelerate` finds it in a user's model."""
 
@@ -99,9 +105,14 @@ class Case:
         return results | dict(zip(leaves, torch.autograd.grad(outputs, wrt, upstream), strict=True))
 
     def call(self, contender: str, form: str = "") -> Callable[[], Any]:
-        """The forward pass of "ours", "accelerate", or a "typical", "eager" or "compiled" form."""
+        """The forward pass of an interface of ours, or a "typical", "eager" or "compiled" form."""
         if contender == "ours":
             return self.workload.ours(self.inputs)
+        if contender == "layer":
+            module, arguments = self.workload.layer(), dict(self.inputs)
+            for name, _ in list(module.named_parameters()):
+                setattr(module, name, arguments.pop(name))
+            return partial(module, **arguments)
         if contender == "accelerate":
             layer = _PlainLayer(self.workload.forms()[self.workload.typical], self.inputs["weight"])
             model = nn.Sequential(layer)
@@ -116,6 +127,8 @@ class Case:
             function = torch.compile(function, fullgraph=True, dynamic=False, options={**threads})
         if size and int(size) < self.batch:
             function = partial(_in_slices, function, int(size))
+        if self.device == "cpu" and self.dtype != torch.float32:
+            function = partial(_in_float32, function, self.dtype)
         return partial(function, **self.inputs)
 
     @cached_property

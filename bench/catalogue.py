@@ -46,7 +46,10 @@ DEFAULT: list[Workload] = [
 OTHERS: list[Workload] = [
     _critic,
     replace(_critic, name="critic-children", options=OVER_CHILDREN | {"squash_output": False}),
-    Dense(name="forensics", batch=32, sizes=(10, 2, 8, 4), eager=("einsum", "bmm")),
+    Dense(
+        name="forensics", batch=32, sizes=(10, 2, 8, 4), eager=("einsum", "bmm"),
+        compiled=("einsum",),
+    ),
     Dense(name="eeg", batch=100, sizes=(1024, 2, 8, 16), options={"detach_votes": True}),
     Dense(
         name="comirec", batch=256, sizes=(50, 4, 64, 64), options=OVER_CHILDREN, masked=True,
@@ -54,13 +57,13 @@ OTHERS: list[Workload] = [
     ),
     Dense(
         name="mind", batch=2048, sizes=(50, 8, 64, 64), options=OVER_CHILDREN, masked=True,
-        one_matrix=True, eager=("child_space",), compiled=("child_space",),
+        one_matrix=True, eager=("child_space", "child_space/256"), compiled=("child_space/256",),
     ),
     Dense(name="points", batch=8, sizes=(1024, 64, 16, 64)),
     GivenVotes(name="segcaps", batch=4, sizes=(4, 2, 16, 256**2)),
     GivenVotes(
-        name="ucaps", batch=8, cpu_batch=1, sizes=(16, 16, 8, 32**3), bias=True,
-        options={"agreement": "cosine"},
+        name="ucaps", batch=64, cpu_batch=4, sizes=(16, 16, 8, 16**3), bias=True,
+        options={"agreement": "cosine"}, compiled=("channels_first/1",),
     ),
     Dense(name="many-classes", batch=128, cpu_batch=8, sizes=(3872, 196, 8, 16)),
     Dense(name="labels", batch=256, cpu_batch=8, sizes=(128, 3954, 16, 16)),
@@ -79,7 +82,7 @@ OTHERS: list[Workload] = [
 
 CATALOGUE = {workload.name: workload for workload in DEFAULT + OTHERS}
 HEADLINE = ("capsnet", "em-conv1", "em-conv1-window")  # also timed with a page-keeping allocator
-DROP_IN = ("capsnet",)  # also timed as a plain layer that `accelerate` has swapped
+RANDOM_SEEDS = range(100, 112)  # the kernels were tuned on others
 
 
 def random_workload(seed: int) -> Workload:
@@ -96,7 +99,8 @@ def random_workload(seed: int) -> Workload:
         workload = Matrix(
             name=f"random-{seed} map {side}×{side}×{types}→{parents} k{kernel}", batch=1,
             side=side, types=types, parents=parents, kernel=kernel, options=options,
-            eager=("parents_last", "products_children_last"), compiled=("products_children_last",),
+            eager=("parents_last", "products_children_last"),
+            compiled=("parents_last" if parents >= 8 else "products_children_last",),
         )  # fmt: skip
     else:
         I, J, K, D = size(16, 2000), size(2, 64), size(3, 32), size(3, 32)
@@ -104,15 +108,25 @@ def random_workload(seed: int) -> Workload:
             name=f"random-{seed} {I}×{J} {K}→{D}", batch=1, sizes=(I, J, K, D),
             options=draw.choice([{}, OVER_CHILDREN]),
         )  # fmt: skip
-    return replace(workload, batch=max(1, size(1e6, 3e7) // workload.votes()))
+    batch = max(1, size(1e6, 3e7) // workload.votes())
+    # Baselines are fastest on slices of the batch whose votes take about 16 MB.
+    slices = math.ceil(batch / max(1, 2**22 // workload.votes()))
+    each = batch // slices
+    eager, compiled = (
+        tuple(f"{form}/{each}" if slices > 1 else form for form in forms)
+        for forms in (workload.eager, workload.compiled)
+    )
+    return replace(workload, batch=slices * each, eager=eager, compiled=compiled)
 
 
 def select(names: str) -> list[Workload]:
-    """The workloads in a comma-separated list of names, "default", "all" and "random-SEED"."""
+    """From a comma-separated list of names, "default", "all", "random" and "random-SEED"."""
     chosen: list[Workload] = []
     for name in names.split(","):
         if name in ("default", "all"):
             chosen += DEFAULT + OTHERS * (name == "all")
+        elif name == "random":
+            chosen += map(random_workload, RANDOM_SEEDS)
         elif name.startswith("random-") and name[7:].isdigit():
             chosen.append(random_workload(int(name[7:])))
         elif name in CATALOGUE:
@@ -120,6 +134,6 @@ def select(names: str) -> list[Workload]:
         else:
             raise ValueError(
                 f"no workload is named {name!r}; "
-                f"choose from default, all, random-SEED, {', '.join(CATALOGUE)}"
+                f"choose from default, all, random, random-SEED, {', '.join(CATALOGUE)}"
             )
     return chosen

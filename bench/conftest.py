@@ -8,6 +8,8 @@ import pytest
 import torch
 from pytest_benchmark.plugin import get_cpu_info
 
+from capsule_ops.kernels import backends
+
 from . import machine, report
 from .case import MODES
 from .plan import CONTENDERS, Entry, plan
@@ -19,16 +21,15 @@ ROWS = pytest.StashKey[list[report.Row]]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("capsule benchmarks").addoption
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    add(
-        "--workloads", default="default", help="names, 'default', 'all', 'random-SEED'; with commas"
-    )
+    add("--workloads", help="names, 'default', 'all', 'random', 'random-SEED'; with commas")
+    add("--sweep", action="store_true", help="every workload, with one thing varied at a time")
     add("--modes", help=f"some of {','.join(MODES)}; by default each workload's own")
     add("--contenders", default=",".join(CONTENDERS), help="some of %(default)s")
     add("--forms", help="baselines such as 'bmm,einsum/16', or 'all'; by default the known winners")
     add("--device", choices=["cpu", "cuda"], default=device)
     add("--dtype", choices=["float32", "bfloat16"], default="float32")
     add("--batch", type=int, help="in place of each workload's own")
-    add("--seconds", type=float, default=1.0, help="time for each form, in at least 3 rounds")
+    add("--seconds", type=float, default=1.0, help="time for each form, in at least 2 rounds")
     add("--plain-only", action="store_true", help="no second run with kept pages or CUDA graphs")
     add("--results", type=Path, default=Path(__file__).with_name("results"), help="output folder")
 
@@ -62,12 +63,12 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if options.device == "cuda":
         hardware = torch.cuda.get_device_name()
     else:
-        hardware = f"{get_cpu_info().get('brand_raw', 'CPU')}, {torch.get_num_threads()} thread(s)"
+        name, threads = get_cpu_info().get("brand_raw", "CPU"), torch.get_num_threads()
+        hardware = f"{name}, {threads} thread(s), {backends.cpu.target}"
     run = {
-        "format": 1,
+        "format": 2,
         "hardware": hardware,
         "torch": torch.__version__,
-        "dtype": options.dtype,
         "multiply_add_peak": machine.multiply_add_peak(options.device),
         "copy_bandwidth": machine.copy_bandwidth(options.device),
         "rows": rows,

@@ -1,4 +1,4 @@
-"""The measurements as JSON, two Markdown tables and a chart.
+"""The measurements as JSON, Markdown tables and a chart.
 
 `python -m bench.report FILE.json` makes the tables and the chart again from a saved run.
 """
@@ -11,18 +11,24 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from .case import MODES
-from .plan import CONTENDERS
+from .plan import CONTENDERS, OURS
 
 Row = dict[str, Any]
 COLOURS = dict(
-    zip(CONTENDERS, ["#0072b2", "#56b4e9", "#bbbbbb", "#e69f00", "#d55e00"], strict=True)
+    zip(CONTENDERS, ["#0072b2", "#009e73", "#56b4e9", "#bbbbbb", "#e69f00", "#d55e00"], strict=True)
 )
 
 
 def _cases(run: Row) -> dict[str, list[Row]]:
     cases: dict[str, list[Row]] = {}
     for row in run["rows"]:
-        parts = row["workload"], f"batch {row['batch']}", MODES[row["mode"]], row["setting"]
+        parts: tuple[str, ...] = (
+            row["workload"],
+            f"batch {row['batch']}",
+            MODES[row["mode"]],
+            row["setting"],
+        )
+        parts += (row["dtype"] * (row["dtype"] != "float32"),)
         cases.setdefault(", ".join(filter(None, parts)), []).append(row)
     return cases
 
@@ -66,7 +72,7 @@ def _detail(run: Row, case: str, row: Row) -> list[str]:
     line = [case, f"{row['contender']} {row['form']}".strip()]
     if "seconds" not in row:
         return [*line, row["skipped"], *[""] * 6]
-    recomputes = row["contender"] in ("ours", "accelerate")
+    recomputes = row["contender"] in OURS
     return [
         *line,
         _number(row["seconds"] * 1e3),
@@ -79,9 +85,37 @@ def _detail(run: Row, case: str, row: Row) -> list[str]:
     ]
 
 
+def _against_the_best(run: Row) -> str:
+    """A line for each workload: how many times faster we are than the fastest baseline."""
+    lines: dict[str, dict[str, str]] = {}
+    for rows in _cases(run).values():
+        best, first = _fastest(rows), rows[0]
+        rivals = [row["seconds"] for name, row in best.items() if name not in OURS]
+        if "ours" not in best or not rivals:
+            continue
+        line = lines.setdefault(", ".join(filter(None, (first["workload"], first["setting"]))), {})
+        ours, usual = best["ours"], not line
+        if usual:
+            floor = max(
+                ours["multiply_adds"] / run["multiply_add_peak"],
+                ours["least_traffic"] / run["copy_bandwidth"],
+            )
+            line |= {"batch": str(first["batch"]), "ms": _number(ours["seconds"] * 1e3)}
+            line["over the floor"] = f"{ours['seconds'] / floor:.1f}×"
+        title = "function" if usual else first["varied"] or first["mode"]
+        for column, name in (title, "ours"), ("layer", "layer"), ("accelerate", "accelerate"):
+            if name in best:
+                line[column] = f"{min(rivals) / best[name]['seconds']:.1f}×"
+        if str(first["batch"]) != line["batch"] and title != "batch 1":
+            line[title] += f" at {first['batch']}"
+    columns = list(dict.fromkeys(column for line in lines.values() for column in line))
+    cells = [[name, *(line.get(c, "") for c in columns)] for name, line in lines.items()]
+    return _table(["workload", *columns], cells)
+
+
 def _hardware(run: Row) -> str:
     return (
-        f"{run['hardware']}; torch {run['torch']}; {run['dtype']}. Measured limits: "
+        f"{run['hardware']}; torch {run['torch']}. Measured limits: "
         f"{run['multiply_add_peak'] * 2e-9:,.0f} GFLOP/s of float32 multiply-adds, "
         f"{run['copy_bandwidth'] / 1e9:,.0f} GB/s of copying."
     )
@@ -103,18 +137,25 @@ def markdown(run: Row) -> str:
             ["case", *CONTENDERS.values(), "compiled, no slices"],
             [_summary(*case) for case in cases.items()],
         ),
+        "How many times faster capsule_ops is than the fastest baseline. The floor is the longer "
+        "of the times that the multiply-adds and the memory traffic take at the limits above.",
+        _against_the_best(run),
     ]
     return "\n\n".join(sections) + "\n"
 
 
 def chart(run: Row) -> Figure:
-    cases = {case: _fastest(rows) for case, rows in _cases(run).items()}
+    cases = {
+        case: _fastest([row for row in rows if row["contender"] not in OURS[1:]])
+        for case, rows in _cases(run).items()
+        if not (rows[0]["varied"] or rows[0]["workload"].startswith("random"))
+    } or {case: _fastest(rows) for case, rows in _cases(run).items()}
     panels = {
         "time, ms": lambda row: row["seconds"] * 1e3,
         "peak memory beyond inputs and gradients, MB": lambda row: row["memory"] / 1e6,
         "share of the multiply-add peak, %": lambda row: 100 * _share_of_peak(run, row),
     }
-    figure = Figure(figsize=(14, 1.6 + 0.75 * len(cases)), layout="constrained")
+    figure = Figure(figsize=(14, 1.6 + 0.62 * len(cases)), layout="constrained")
     axes = figure.subplots(1, len(panels), sharey=True)
     bars = {}
     for plot, (title, value) in zip(axes, panels.items(), strict=True):

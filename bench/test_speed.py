@@ -10,7 +10,7 @@ import torch
 
 from . import machine
 from .case import TOLERANCE, Case
-from .plan import CUDA_GRAPH, KEEP_PAGES, Entry
+from .plan import CUDA_GRAPH, KEEP_PAGES, OURS, Entry
 from .report import Row
 
 
@@ -21,13 +21,13 @@ class Unfit(Exception):
 @pytest.fixture(scope="session")
 def case_of(pytestconfig: pytest.Config) -> Callable[[Entry], Case]:
     """Entries of one case are neighbours, so only the latest case's tensors are kept."""
-    options, latest = pytestconfig.option, dict[tuple[str, str], Case]()
+    options, latest = pytestconfig.option, dict[tuple, Case]()
 
     def get(entry: Entry) -> Case:
-        key = entry.workload.name, entry.mode
+        key = entry.workload.name, entry.mode, entry.varied
         if key not in latest:
             latest.clear()
-            dtype = getattr(torch, options.dtype)
+            dtype = getattr(torch, entry.dtype)
             latest[key] = Case(entry.workload, entry.mode, entry.batch, options.device, dtype)
         return latest[key]
 
@@ -45,7 +45,7 @@ def check_that_it_fits(case: Case, entry: Entry) -> None:
 
 
 def measure(benchmark: Any, case: Case, entry: Entry, budget: float) -> Row:
-    baseline = entry.contender not in ("ours", "accelerate")
+    baseline = entry.contender not in OURS
     if baseline and case.device == "cpu":
         check_that_it_fits(case, entry)
     if entry.setting == KEEP_PAGES:
@@ -69,7 +69,9 @@ def measure(benchmark: Any, case: Case, entry: Entry, budget: float) -> Row:
     calls = 10 if case.device == "cuda" else 1  # one wait for the GPU would outweigh a short step
     timed = partial(machine.seconds, step, case.device, calls)
     first = timed()  # a round like the others, which also tells how many fit
-    benchmark.pedantic(timed, rounds=max(2, min(2000, int(budget / first / calls))))
+    benchmark.pedantic(
+        timed, rounds=max(1 if first > budget else 2, min(2000, int(budget / first / calls)))
+    )
     stored, recomputing = case.multiply_adds()
     return {
         "seconds": min(first, benchmark.stats["min"] / calls),
@@ -91,11 +93,11 @@ def test_speed(
     pytestconfig: pytest.Config,
 ) -> None:
     row = vars(entry) | {"workload": entry.workload.name}
-    benchmark.group = f"{entry.workload.name} {entry.mode} {entry.setting}"
+    benchmark.group = f"{entry.workload.name} {entry.varied or entry.mode} {entry.setting}"
     try:
         row |= measure(benchmark, case_of(entry), entry, pytestconfig.option.seconds)
     except (Unfit, torch.OutOfMemoryError) as reason:
-        if entry.contender in ("ours", "accelerate"):
+        if entry.contender in OURS:
             raise
         why = str(reason) if isinstance(reason, Unfit) else "out of memory"
         rows.append(row | {"skipped": why})

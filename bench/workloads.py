@@ -32,6 +32,18 @@ class Workload:
     compiled: tuple[str, ...]
     typical: str = "broadcast"
 
+    @property
+    def usual_mode(self) -> str:
+        return "train" if "train" in self.modes else self.modes[0]
+
+    def interfaces(self) -> tuple[str, ...]:
+        """Those besides the function: "layer" and "accelerate"."""
+        return ()
+
+    def layer(self) -> nn.CapsuleModule:
+        """A layer whose parameters have the inputs' names, and which takes the other inputs."""
+        raise NotImplementedError
+
     def inputs(self, batch: int) -> Inputs:
         """Random float32 inputs on the CPU, with weights large enough to route."""
         raise NotImplementedError
@@ -66,7 +78,18 @@ class Dense(Workload):
     masked: bool = False
     one_matrix: bool = False  # and given logits
     eager: tuple[str, ...] = ("bmm", "no_votes")
-    compiled: tuple[str, ...] = ("einsum", "no_votes")
+    compiled: tuple[str, ...] = ("bmm", "no_votes")
+
+    def interfaces(self) -> tuple[str, ...]:
+        # `accelerate` runs typical code many times, and that copies the weights for every row.
+        return (
+            ("layer",) if self.masked or math.prod(self.sizes) > 2**22 else ("layer", "accelerate")
+        )
+
+    def layer(self) -> nn.CapsuleModule:
+        I, J, K, D = self.sizes
+        shared: dict[str, Any] = {"in_types": 1, "share_parents": True} if self.one_matrix else {}
+        return nn.DenseCapsules(I, K, J, D, **shared, **self.options)
 
     def inputs(self, batch: int) -> Inputs:
         I, J, K, D = self.sizes
@@ -75,7 +98,7 @@ class Dense(Workload):
             inputs["weight"] = torch.randn(1, 1, K, D) / math.sqrt(K)
             inputs["logits"] = torch.randn(batch, I, J)
         else:
-            inputs["weight"] = nn.DenseCapsules(I, K, J, D, **self.options).weight.detach()
+            inputs["weight"] = self.layer().get_parameter("weight").detach()
         if self.masked:
             inputs["mask"] = torch.arange(I) <= torch.randint(I, (batch, 1))
         return inputs
@@ -112,7 +135,7 @@ class GivenVotes(Workload):
     bias: bool = False
     typical: str = "channels_first"
     eager: tuple[str, ...] = ("channels_first/1",)
-    compiled: tuple[str, ...] = ("channels_first",)
+    compiled: tuple[str, ...] = ("channels_first/1",)
 
     def inputs(self, batch: int) -> Inputs:
         inputs = {"u": torch.randn(batch, *self.sizes) / 2}
@@ -144,6 +167,9 @@ class Matrix(Workload):
     eager: tuple[str, ...] = ("parents_last/1",)
     compiled: tuple[str, ...] = ("parents_last/1",)
 
+    def interfaces(self) -> tuple[str, ...]:
+        return ("layer",)
+
     def layer(self) -> nn.CapsuleModule:
         if self.kernel is None:
             return nn.ClassMatrixCapsules(self.types, self.parents)
@@ -155,10 +181,17 @@ class Matrix(Workload):
         return {"pose": torch.randn(*shape, 4, 4), "activation": torch.rand(shape), **parameters}
 
     def ours(self, inputs: Inputs, plain: bool = False) -> Callable[[], Any]:
-        layer = nn.use_reference(self.layer(), plain)
-        for name in ("weight", "beta_a", "beta_u"):
-            setattr(layer, name, inputs[name])
-        return partial(layer, inputs["pose"], inputs["activation"])
+        ops = reference if plain else capsule_ops
+        if self.kernel is not None:
+            return partial(ops.em_routing_conv2d, **inputs, **self.options)
+        layer = nn.ClassMatrixCapsules(self.types, self.parents).to(inputs["pose"])
+        added = layer.coordinates(self.side, self.side).flatten(0, 1)
+        route = partial(
+            ops.em_routing, **inputs, coordinates=added.repeat_interleave(self.types, 0)
+        )
+        return lambda: route(
+            pose=inputs["pose"].flatten(1, 3), activation=inputs["activation"].flatten(1)
+        )
 
     def forms(self) -> dict[str, Form]:
         route = partial(partial, em.classes if self.kernel is None else em.convolutional)

@@ -40,6 +40,12 @@ def test_every_baseline_computes_its_workload(name, monkeypatch):
             assert max(errors.values()) < 1e-3, (mode, form, errors)
 
 
+@pytest.mark.parametrize("name", [n for n, w in CATALOGUE.items() if "layer" in w.interfaces()])
+def test_the_layer_computes_its_workload(name):
+    case = Case(tiny(CATALOGUE[name]), "train", batch=3)
+    assert max(case.errors(case.step(case.call("layer"))()).values()) < 1e-3
+
+
 @pytest.mark.parametrize("contender, error", [("ours", AssertionError), ("eager", Unfit)])
 def test_right_outputs_with_a_wrong_gradient_are_never_timed(contender, error):
     workload = tiny(CATALOGUE["capsnet"])
@@ -66,7 +72,9 @@ def test_choosing_workloads():
 
 
 def test_one_command_prints_and_saves_the_report(tmp_path):
-    options = "--workloads=forensics --device=cpu --contenders=ours,typical,eager --seconds=0.01"
+    options = (
+        "--sweep --workloads=forensics --device=cpu --contenders=ours,layer,eager --seconds=0.01"
+    )
     printed = subprocess.check_output(
         [sys.executable, "-m", "pytest", "bench", *options.split(), f"--results={tmp_path}"],
         cwd=Path(__file__).parents[1],
@@ -78,6 +86,10 @@ def test_one_command_prints_and_saves_the_report(tmp_path):
     assert files[".md"].read_text(encoding="utf-8") in printed
     assert files[".png"].read_bytes().startswith(b"\x89PNG")
     run = json.loads(files[".json"].read_text())
-    assert {row["contender"] for row in run["rows"]} == {"ours", "typical", "eager"}
+    assert {row["contender"] for row in run["rows"]} == {"ours", "layer", "eager"}
+    cases = {(row["batch"], row["mode"], row["dtype"]) for row in run["rows"]}
+    usual = 32, "train", "float32"
+    assert len(cases) == 5
+    assert all(sum(a != b for a, b in zip(case, usual, strict=True)) <= 1 for case in cases)
     for row in run["rows"]:
         assert 0 < row["multiply_adds"] / row["seconds"] < run["multiply_add_peak"]

@@ -117,11 +117,13 @@ def fused(x: Tensor, *, routing: bool = False) -> bool:
 
 
 def _plain_keys(device: str) -> set[int]:
-    """What the dispatcher sees in an ordinary tensor: one that autograd tracks, or one made in
-    inference mode."""
-    key, keys = torch._C._parse_dispatch_key, torch._C.DispatchKeySet
-    inference = keys(key(device)) | keys(key(f"Autocast{device}"))
-    tracked = inference | keys(key(f"Autograd{device}")) | keys(key("ADInplaceOrView"))
+    """What the dispatcher sees in an ordinary tensor, made in inference mode or outside it."""
+
+    def keys(name: str) -> torch._C.DispatchKeySet:
+        return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+
+    inference = keys(device) | keys(f"Autocast{device}")
+    tracked = inference | keys(f"Autograd{device}") | keys("ADInplaceOrView")
     return {inference.raw_repr(), tracked.raw_repr()}
 
 

@@ -47,7 +47,8 @@ def _table(
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ModelsError(f"{path} is not UTF-8 text: {error}") from error
-    columns, rows = [], {}
+    columns: list[str] = []
+    rows: dict[str, list[int]] = {}
     values = {str(value): value for value in allowed}
     for number, line in enumerate(text.translate(str.maketrans(',;"', "   ")).splitlines(), 1):
         first, *rest = line.split() or [""]

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +32,8 @@ class Generator(nn.Module):
         def activation(outputs: int) -> list[nn.Module]:
             return [BatchNorm(outputs), nn.LeakyReLU(0.2, inplace=True)]
 
-        def grow(inputs: int, outputs: int, kernel: int, *step: Any) -> list[nn.Module]:
-            layer = nn.ConvTranspose2d(inputs, outputs, kernel, *step, bias=False)
+        def grow(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+            layer = nn.ConvTranspose2d(inputs, outputs, kernel, stride, stride - 1, bias=False)
             return [layer, *activation(outputs)]
 
         # A transposed 4×4 convolution of a single pixel is this matrix product.
@@ -42,7 +41,7 @@ class Generator(nn.Module):
         layers = activation(8 * width)
         layers += grow(8 * width, 4 * width, 3) + grow(4 * width, widths[0], side - 5)
         for inputs, outputs in itertools.pairwise(widths):
-            layers += grow(inputs, outputs, 4, 2, 1)
+            layers += grow(inputs, outputs, 4, 2)
         self.layers = nn.Sequential(*layers, nn.ConvTranspose2d(widths[-1], channels, 4, 2, 1))
 
     def forward(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:

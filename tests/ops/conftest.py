@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="session")
 def emulated_module():
     """The CUDA source, built for the CPU against tests/emulator."""
+    if os.environ.get("CAPSULE_EMULATED_PREBUILT"):  # by .ci/sanitize
+        return importlib.import_module("_capsule_ops_emulated")
     build = ROOT / "build" / "emulated"
     build.mkdir(parents=True, exist_ok=True)
     tools = Path(sys.executable).parent
