@@ -21,7 +21,7 @@ _conv1 = Matrix(
 )  # fmt: skip
 _critic = Dense(
     name="critic", batch=64, sizes=(1152, 1, 8, 16), modes=("train", "penalty"),
-    options={"leaky": True, "squash_output": False},
+    options={"leaky": True, "squash_output": False}, compiled=("bmm", "no_votes", "einsum"),
 )  # fmt: skip
 
 DEFAULT: list[Workload] = [
@@ -50,7 +50,10 @@ OTHERS: list[Workload] = [
         name="forensics", batch=32, sizes=(10, 2, 8, 4), eager=("einsum", "bmm"),
         compiled=("einsum",),
     ),
-    Dense(name="eeg", batch=100, sizes=(1024, 2, 8, 16), options={"detach_votes": True}),
+    Dense(
+        name="eeg", batch=100, sizes=(1024, 2, 8, 16), options={"detach_votes": True},
+        compiled=("bmm", "no_votes", "einsum"),
+    ),
     Dense(
         name="comirec", batch=256, sizes=(50, 4, 64, 64), options=OVER_CHILDREN, masked=True,
         eager=("bmm", "einsum"), compiled=("bmm", "einsum"),
@@ -107,6 +110,7 @@ def random_workload(seed: int) -> Workload:
         workload = Dense(
             name=f"random-{seed} {I}×{J} {K}→{D}", batch=1, sizes=(I, J, K, D),
             options=draw.choice([{}, OVER_CHILDREN]),
+            eager=("bmm", "no_votes", "rows_last"), compiled=("bmm", "no_votes", "rows_last"),
         )  # fmt: skip
     batch = max(1, size(1e6, 3e7) // workload.votes())
     # Baselines are fastest on slices of the batch whose votes take about 16 MB.

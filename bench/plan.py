@@ -67,7 +67,14 @@ def _forms(case: Entry, contender: str, options: Namespace) -> list[str]:
         return [name for name in known if name != "broadcast"]
     if options.forms:
         return [form for form in options.forms.split(",") if form.partition("/")[0] in known]
-    return list(workload.eager if contender == "eager" else workload.compiled)
+    listed = (
+        f.partition("/") for f in (workload.eager if contender == "eager" else workload.compiled)
+    )
+    # A slice that holds the whole batch is no slice.
+    forms = (
+        f"{name}/{size}" if size and int(size) < case.batch else name for name, _, size in listed
+    )
+    return list(dict.fromkeys(forms))
 
 
 def _cases(workload: Workload, setting: str, options: Namespace) -> Iterator[Entry]:

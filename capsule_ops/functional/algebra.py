@@ -9,21 +9,46 @@ from torch import Tensor
 
 from ..kernels.settings import CHILDREN, Settings
 from ..reference.primitives import softmax
+from .lowering import route_pairs
 from .primitives import squash
 
 # Below this I * K * D, a row's products are mostly too small for BLAS. The kernel took 0.2 of their
 # time at 320, 1.3 at 512, 0.5 at 576 and the same at 1,024.
 _LEAST_WORK = 1024
+# Up to this many numbers in the votes, the 70 calls of a route in child space outweigh its savings.
+_FEW_VOTES = 2**17
+_SLICE = 2**20  # numbers in the children that a CPU routes in child space at once
 
 
-def shortcut(weight: Tensor, I: int, uniform: bool, settings: Settings) -> Callable | None:
+def shortcut(
+    weight: Tensor, pairs: tuple[int, ...], uniform: bool, settings: Settings
+) -> Callable | None:
     """One of the functions below, if it applies. `uniform`: every first coupling is 1 / J."""
-    T, _, K, D = weight.shape
+    (T, _, K, D), I = weight.shape, pairs[-2]
     if uniform and len(settings.schedule) == 1 and not settings.return_couplings:
         return single_product
     if T == 1 and I > 1 and not settings.cosine and I * K * D >= _LEAST_WORK:
-        return route_in_child_space
+        # A compiled graph has no such calls, and its batch may be dynamic.
+        few = not torch.compiler.is_compiling() and math.prod(pairs) * D <= _FEW_VOTES
+        return route_stored_votes if few else route_in_child_space
     return None
+
+
+def rows_at_once(u: Tensor) -> int | None:
+    """How to slice u's first axis, if at all, so that its five gradients stay in the cache."""
+    if torch.compiler.is_compiling() or not u.is_cpu or u.dim() < 3 or u.numel() <= 2 * _SLICE:
+        return None
+    return max(_SLICE // u[0].numel(), 1)
+
+
+def route_stored_votes(
+    tensors: list, pairs: tuple[int, ...], settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """For weights that all children share, the votes are one product."""
+    u, weight, *rest = tensors
+    _, J, K, D = weight.shape
+    votes = (u @ weight.transpose(1, 2).reshape(K, J * D)).unflatten(-1, (J, D))
+    return route_pairs([votes.expand(*pairs, D), None, *rest], pairs, settings)
 
 
 def single_product(

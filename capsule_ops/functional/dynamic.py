@@ -1,18 +1,21 @@
 """Dynamic routing."""
 
+from collections.abc import Callable
+from functools import partial
+from itertools import repeat
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _checks, reference
 from .._precision import cast, no_autocast, working_dtype
 from .._tracing import fx_leaf
 from ..kernels.backends import fused
-from ..kernels.routing import Inputs
 from ..kernels.settings import CHILDREN, DYNAMIC, PARENTS, Settings
 from ..reference.dynamic import remove_children
 from . import algebra
-from .lowering import route
+from .lowering import broadcast, route_pairs
 
 
 @fx_leaf
@@ -82,15 +85,35 @@ def dynamic_routing(
         bool(accumulate), agreement == "cosine", bool(squash_output),
         offset=squash_offset, root_eps=squash_eps**0.5,
     )  # fmt: skip
+    shortcut = None if weight is None else algebra.shortcut(weight, pairs, plain_softmax, settings)
+    route_rows = partial(_route, weight, bias, shortcut, settings, dtype)
+    size = algebra.rows_at_once(u) if shortcut is algebra.route_in_child_space else None
+    if size is None:
+        return route_rows(pairs, u, logits, mask, activation)
+    whole = u, broadcast(logits, pairs), *(broadcast(x, pairs[:-1]) for x in (mask, activation))
+    slices = zip(*(repeat(None) if x is None else x.split(size) for x in whole), strict=False)
+    parts = [route_rows((len(part[0]), *pairs[1:]), *part) for part in slices]
+    return tuple(map(torch.cat, zip(*parts, strict=True))) if return_couplings else torch.cat(parts)
+
+
+def _route(
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shortcut: Callable | None,
+    settings: Settings,
+    dtype: torch.dtype,
+    pairs: tuple[int, ...],
+    u: Any,
+    logits: Tensor | None,
+    mask: Tensor | None,
+    activation: Tensor | None,
+) -> Any:
     if mask is not None:
         u, removed, activation = remove_children(mask, u, weight is None, logits, activation)
         # Among parents, a child that votes 0 changes nothing but its own couplings.
-        if over == CHILDREN or return_couplings or logits is not None:
+        if settings.over == CHILDREN or settings.return_couplings or logits is not None:
             logits = removed
 
-    shortcut = (
-        None if weight is None else algebra.shortcut(weight, pairs[-2], plain_softmax, settings)
-    )
     if shortcut is not None:
         with no_autocast(u):
             tensors = cast(working_dtype(dtype), u, weight, activation, logits, bias)
@@ -98,14 +121,9 @@ def dynamic_routing(
     else:
         if weight is not None and weight.shape[1] != pairs[-1]:
             weight = weight.expand(-1, pairs[-1], -1, -1)
-        activations, logits = _broadcast(activation, pairs[:-1]), _broadcast(logits, pairs)
-        output, couplings = route(Inputs(u, weight, activations, logits, bias, None), settings)
-    if not return_couplings:
+        output, couplings = route_pairs([u, weight, activation, logits, bias], pairs, settings)
+    if not settings.return_couplings:
         return cast(dtype, output)[0]
     if activation is not None:
         couplings = couplings * activation[..., None]
     return tuple(cast(dtype, output, couplings))
-
-
-def _broadcast(x: Any, sizes: tuple[int, ...]) -> Any:
-    return None if x is None else x.expand(sizes)

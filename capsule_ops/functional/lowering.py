@@ -27,6 +27,17 @@ def route(inputs: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
     return routing.route(children, weight, *inputs[2:], *settings.pack())[:2]
 
 
+def route_pairs(tensors: list, pairs: tuple[int, ...], settings: Settings) -> tuple[Tensor, Tensor]:
+    """`route` for dynamic routing's tensors, which need only broadcast to `pairs` [..., I, J]."""
+    u, weight, activation, logits, bias = tensors
+    activation, logits = broadcast(activation, pairs[:-1]), broadcast(logits, pairs)
+    return route(Inputs(u, weight, activation, logits, bias, None), settings)
+
+
+def broadcast(x: Tensor | None, sizes: tuple[int, ...]) -> Tensor | None:
+    return None if x is None else x.expand(sizes)
+
+
 def _few_rows(children: Tensor, weight: Tensor | None) -> bool:
     """Whether the CPU kernels should fold each row across the SIMD lanes, which saves no state."""
     if torch.compiler.is_compiling():  # the batch may be dynamic

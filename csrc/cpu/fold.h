@@ -12,7 +12,7 @@ namespace capsule::CAPSULE_TARGET {
 
 inline bool folds(const Problem& p, int lanes) {
   const Index rows = p.rows[1] * p.rows[2];
- bool dense = p.rows[0] == 1;
+  bool dense = p.rows[0] == 1;
   for (int a = 0; a < 2; ++a) dense &= p.kernel[a] == 1 && p.stride[a] == 1 && !p.padding[a];
   auto packed = [&](const View& matrices) {
     const Index row = matrices.stride[2], column = matrices.stride[3];
@@ -22,8 +22,9 @@ inline bool folds(const Problem& p, int lanes) {
   // The votes are stored, which must fit the room or take no more than the inputs do.
   const double votes = double(rows) * p.C * p.J * p.P * p.D;
   const bool fits = !p.weight.data || votes <= most(double(p.T) * p.J * p.K * p.D, p.room / 4.);
-  return dense && packed(p.weight) && packed(p.grad_weight) && fits && 2 * rows <= lanes && p.C >= lanes && !p.saved &&
-         (p.T == p.C || p.T % lanes == 0) && !(p.over == Over::children && p.couplings.data);
+  return dense && packed(p.weight) && packed(p.grad_weight) && fits && 2 * rows <= lanes &&
+         p.C >= lanes && !p.saved && (p.T == p.C || p.T % lanes == 0) &&
+         !(p.over == Over::children && p.couplings.data);
 }
 
 template <class C>

@@ -31,7 +31,7 @@ OPTIONS = [
 @pytest.fixture(autouse=True)
 def kernels_only(request, monkeypatch):
     """The kernels must be right where a shortcut would stand in for them too."""
-    if "take_no_kernel" not in request.node.name:
+    if "_take_" not in request.node.name:
         monkeypatch.setattr(algebra, "shortcut", lambda *_: None)
 
 
@@ -116,7 +116,8 @@ def test_one_gradient_alone(backend, name, detach):
 @AXES
 @pytest.mark.parametrize("options", OPTIONS[:6] + OPTIONS[7:11], ids=str)
 @pytest.mark.parametrize("backend", ["baseline"], indirect=True)
-def test_shared_weights_take_no_kernel(backend, over, options):
+def test_shared_weights_take_no_kernel(backend, monkeypatch, over, options):
+    monkeypatch.setattr(algebra, "_FEW_VOTES", 0)
     for inputs in dynamic_inputs(I=53, T=1), dynamic_inputs(I=53, T=1, extras=EXTRAS):
         check(backend, "dynamic_routing", inputs | options | {"softmax_over": over}, passes=())
         assert not EVERY_PASS & set(backend.ran)
@@ -175,3 +176,22 @@ def test_batch_mean(backend, over, squash_over, types):
 def test_any_mixture(backend, seed, sizes, options):
     torch.manual_seed(seed)
     check(backend, "dynamic_routing", dynamic_inputs(**sizes) | options)
+
+
+@pytest.mark.parametrize("way", ["stored votes", "child space", "child space in slices"])
+@pytest.mark.parametrize("over", ["parents", "children"])
+@pytest.mark.parametrize("one_matrix", [False, True])
+@pytest.mark.parametrize("options", [{}, {"leaky": True}, {"accumulate": False}], ids=str)
+@pytest.mark.parametrize("backend", ["avx2", "cuda"], indirect=True)
+def test_shared_weights_take_each_way(backend, monkeypatch, way, over, one_matrix, options):
+    inputs = dynamic_inputs((7, 2), 9, 3, 12, 11, T=1, extras=EXTRAS)
+    inputs["mask"][3] = False
+    inputs["logits"] = inputs["logits"][0]
+    inputs["weight"] = inputs["weight"][:, : 1 if one_matrix else 3]
+    if way != "stored votes":
+        monkeypatch.setattr(algebra, "_FEW_VOTES", 0)
+    if "slices" in way:
+        monkeypatch.setattr(algebra, "_SLICE", 3 * inputs["u"][0].numel())
+    inputs |= options | {"softmax_over": over, "return_couplings": True}
+    check(backend, "dynamic_routing", inputs, passes=EVERY_PASS if way == "stored votes" else ())
+    assert ("forward" in backend.ran) == (way == "stored votes")
