@@ -102,7 +102,7 @@ struct AdjointPlan {
   CAPSULE_FN Range units_of(Index task) const { return Range{0, units}.part(task / tiles, splits); }
   CAPSULE_FN Index bundle(const Job<C>& job, Index unit) const { return unit / (job.p.C / types); }
   CAPSULE_FN Span span(const Job<C>& job, Index task, Index unit) const {
-    return job.span(position * job.p.C + unit % (job.p.C / types) * types, types, task % tiles);
+    return job.span(position, unit % (job.p.C / types) * types, types, task % tiles);
   }
   CAPSULE_FN Scalar* d_weights(const Job<C>& job, Index task) const {
     Index split = task / tiles;

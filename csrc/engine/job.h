@@ -145,19 +145,19 @@ struct Job {
   CAPSULE_HOST_FN int period() const { return stores() ? least(p.T, p.C) : p.C; }
   CAPSULE_HOST_FN int tiles() const { return I / period() * tiles_of(period()); }
   CAPSULE_FN Span tile(int n) const {
-    const int each = tiles_of(period());
-    return span(n / each * period(), period(), n % each);
+    const int each = tiles_of(period()), repeats = stores() ? p.C / period() : 1, run = n / each;
+    return span(run / repeats, run % repeats * period(), period(), n % each);
   }
-  // The n-th tile of the `count` children from `first` on, which share a position.
-  CAPSULE_FN Span span(int first, int count, int n) const {
-    const int whole = count - ragged(), skipped = least(n * C::B, whole), position = first / p.C;
+  // The n-th tile of the `count` children at a position that begin with `channel`.
+  CAPSULE_FN Span span(int position, int channel, int count, int n) const {
+    const int whole = count - ragged(), skipped = ragged() ? least(n * C::B, whole) : n * C::B;
     const bool lacking = ragged() && skipped == whole;
-    const int number = stores() ? first / count * tiles_of(count) + n : 0;
-    first += skipped;
+    const int number = stores() ? (position * p.C + channel) / count * tiles_of(count) + n : 0;
+    channel += skipped;
     return {position / p.kernel[1],
             position % p.kernel[1],
-            first - position * p.C,
-            first,
+            channel,
+            position * p.C + channel,
             lacking ? 1 : least(whole - skipped, C::B),
             lacking ? absent : 0,
             number};
