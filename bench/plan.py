@@ -58,8 +58,9 @@ def _forms(case: Entry, contender: str, options: Namespace) -> list[str]:
     if contender in OURS:  # the other interfaces add to a call, whatever its mode
         wanted = usual and case.mode == workload.usual_mode and contender in workload.interfaces()
         return [""] * (contender == "ours" or wanted)
-    if contender == "typical":  # it never wins, and takes most of a sweep's time
-        return [workload.typical] * (not options.sweep or workload.typical != "broadcast")
+    if contender == "typical":  # a broadcast never wins, and would take most of a sweep's time
+        shown = workload.typical != "broadcast" or (workload.name in HEADLINE and not case.varied)
+        return [workload.typical] * (shown or not options.sweep)
     if contender == "compiled" and case.mode == "penalty":  # torch.compile has no double backward
         return []
     known = workload.forms()
