@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import capsule_ops
 
-from .workloads import BATCHED, ITERATIONS, Form, Inputs, Workload
+from .workloads import BATCHED, Form, Inputs, Workload
 
 MODES = {"forward": "forward", "train": "forward + backward", "penalty": "gradient penalty"}
 # The largest error in any result or gradient, over that tensor's largest entry.
@@ -169,10 +169,9 @@ class Case:
         outputs = sum(g.nbytes for g in self.upstream) * (1 if self.mode == "forward" else 2)
         return sum(x.nbytes for x in self.inputs.values()) + outputs + self.gradient_bytes()
 
-    def multiply_adds(self) -> tuple[int, int]:
-        """The step's arithmetic with stored votes, and with votes made again on every sweep."""
-        forward, votes = (self.batch * n for n in self.workload.multiply_adds())
+    def multiply_adds(self) -> int:
+        """The step's arithmetic, if it stored its votes."""
         # A product's derivative is two products. The penalty differentiates a forward pass and
         # the half of a backward pass that gives the slope.
-        passes, sweeps = {"forward": (1, 1), "train": (3, 2), "penalty": (6, 4)}[self.mode]
-        return passes * forward, passes * forward + (sweeps * ITERATIONS - 1) * votes
+        passes = {"forward": 1, "train": 3, "penalty": 6}[self.mode]
+        return passes * self.batch * self.workload.multiply_adds()

@@ -47,8 +47,8 @@ def _number(x: float) -> str:
     return f"{x:,.0f}" if x >= 100 else f"{x:.3g}"
 
 
-def _share_of_peak(run: Row, row: Row, count: str = "multiply_adds") -> float:
-    return row[count] / row["seconds"] / run["multiply_add_peak"]
+def _share_of_peak(run: Row, row: Row) -> float:
+    return row["multiply_adds"] / row["seconds"] / run["multiply_add_peak"]
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
@@ -71,15 +71,13 @@ def _summary(case: str, rows: list[Row]) -> list[str]:
 def _detail(run: Row, case: str, row: Row) -> list[str]:
     line = [case, f"{row['contender']} {row['form']}".strip()]
     if "seconds" not in row:
-        return [*line, row["skipped"], *[""] * 6]
-    recomputes = row["contender"] in OURS
+        return [*line, row["skipped"], *[""] * 5]
     return [
         *line,
         _number(row["seconds"] * 1e3),
         _number(row["memory"] / 1e6),
         f"{row['memory'] / row['votes_bytes']:.1%}",
         f"{_share_of_peak(run, row):.1%}",
-        f"{_share_of_peak(run, row, 'recomputing_multiply_adds'):.1%}" if recomputes else "",
         f"{row['least_traffic'] / row['seconds'] / run['copy_bandwidth']:.1%}",
         f"{row['error']:.0e}",
     ]
@@ -123,13 +121,13 @@ def _hardware(run: Row) -> str:
 
 def markdown(run: Row) -> str:
     cases = _cases(run)
-    columns = ["case", "contender", "ms", "peak MB", "of votes", "of peak", "recomputing"]
+    columns = ["case", "contender", "ms", "peak MB", "of votes", "of peak"]
     details = [_detail(run, case, row) for case, rows in cases.items() for row in rows]
     sections = [
         _hardware(run),
         "Every form that was timed. Memory is the peak beyond inputs and gradients. `of peak` "
-        "counts the multiply-adds of an algorithm that stores its votes; `recomputing` also counts "
-        "making them again on every sweep. `of copy` counts each input, output and gradient once. "
+        "counts the multiply-adds of an algorithm that stores its votes. `of copy` counts each "
+        "input, output and gradient once. "
         "`error` is against the float64 reference. A form `name/8` takes 8 samples at a time.",
         _table([*columns, "of copy", "error"], details),
         "Best time in ms of each contender's fastest form, and its ratio to that of capsule_ops.",
@@ -185,4 +183,7 @@ def save(run: Row, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    save(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[1]))
+    saved = json.loads(Path(sys.argv[1]).read_text())
+    if saved["format"] == 1:  # it had one dtype, and no sweep
+        saved["rows"] = [{"dtype": saved["dtype"], "varied": ""} | row for row in saved["rows"]]
+    save(saved, Path(sys.argv[1]))

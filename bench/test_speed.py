@@ -72,7 +72,6 @@ def measure(benchmark: Any, case: Case, entry: Entry, budget: float) -> Row:
     benchmark.pedantic(
         timed, rounds=max(1 if first > budget else 2, min(2000, int(budget / first / calls)))
     )
-    stored, recomputing = case.multiply_adds()
     return {
         "seconds": min(first, benchmark.stats["min"] / calls),
         "median_seconds": benchmark.stats["median"] / calls,
@@ -80,8 +79,7 @@ def measure(benchmark: Any, case: Case, entry: Entry, budget: float) -> Row:
         "error": errors[worst],
         "votes_bytes": case.votes_bytes(),
         "least_traffic": case.least_traffic(),
-        "multiply_adds": stored,
-        "recomputing_multiply_adds": recomputing,
+        "multiply_adds": case.multiply_adds(),
     }
 
 

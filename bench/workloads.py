@@ -60,8 +60,8 @@ class Workload:
         """The numbers in one sample's votes."""
         raise NotImplementedError
 
-    def multiply_adds(self) -> tuple[int, int]:
-        """For one sample: a forward pass that makes each vote once, and making the votes again."""
+    def multiply_adds(self) -> int:
+        """For one sample, in a forward pass that makes each vote once."""
         raise NotImplementedError
 
 
@@ -118,12 +118,12 @@ class Dense(Workload):
         I, J, _, D = self.sizes
         return I * J * D
 
-    def multiply_adds(self) -> tuple[int, int]:
+    def multiply_adds(self) -> int:
         I, J, K, D = self.sizes
         passes = 2 * ITERATIONS - 1  # sums and agreements
         if self.one_matrix:
-            return passes * J * K * (I + D), 0
-        return self.votes() * (K + passes), self.votes() * K
+            return passes * J * K * (I + D)
+        return self.votes() * (K + passes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,8 +151,8 @@ class GivenVotes(Workload):
     def votes(self) -> int:
         return math.prod(self.sizes)
 
-    def multiply_adds(self) -> tuple[int, int]:
-        return self.votes() * (2 * ITERATIONS - 1), 0
+    def multiply_adds(self) -> int:
+        return self.votes() * (2 * ITERATIONS - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,9 +204,9 @@ class Matrix(Workload):
         windows = (self.side - self.kernel) // self.options["stride"] + 1
         return (windows * self.kernel) ** 2 * self.types * self.parents * 16
 
-    def multiply_adds(self) -> tuple[int, int]:
+    def multiply_adds(self) -> int:
         # For each entry: 4 to make it; a mean, a square and a variance an iteration; an E-step.
-        return self.votes() * (4 + 3 * ITERATIONS + ITERATIONS - 1), self.votes() * 4
+        return self.votes() * (4 + 3 * ITERATIONS + ITERATIONS - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,5 +238,5 @@ class Primitive(Workload):
         _, J, K, D = weight[0] if weight else (1, 1, 1, 1)
         return math.prod(children) // K * J * D
 
-    def multiply_adds(self) -> tuple[int, int]:
-        return self.votes() * (self.shapes["weight"][2] if "weight" in self.shapes else 2), 0
+    def multiply_adds(self) -> int:
+        return self.votes() * (self.shapes["weight"][2] if "weight" in self.shapes else 2)
