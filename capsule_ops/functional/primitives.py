@@ -28,7 +28,7 @@ def squash(x: Tensor, dim: int = -1, *, offset: float = 1.0, eps: float = 0.0) -
 def vector_votes(u: Tensor, weight: Tensor) -> Tensor:
     """Each child's vote for each parent: u [..., I, K] -> [..., I, J, D].
 
-    Routing does not need this: given `u` and `weight`, it never stores the votes.
+    Routing does not need this: given `u` and `weight`, it makes a few votes at a time.
     """
     dtype = _checks.votes("u", u, "I K", weight)
     return _votes(*cast(dtype, u.unsqueeze(-2), weight)).squeeze(-2)
