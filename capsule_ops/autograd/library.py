@@ -14,7 +14,7 @@ def register(schema: str, function: Any, kernel: Callable, fake: Callable) -> Ca
     """Defines the op, with the derivative of the autograd Function `function`.
 
     The result calls that op wherever something traces or transforms the call. Otherwise it goes
-    straight to the kernel, which saves a small layer a third of its time.
+    straight to the kernel, which saves a small layer a quarter of its time.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     for device in "CPU", "CUDA":
