@@ -29,6 +29,9 @@ class Backend:
     # those page faults cost more than making the votes again.
     room: int = 24 << 20
 
+    def worker_count(self) -> int:
+        return self.workers or torch.get_num_threads()
+
 
 def _load(name: str) -> ModuleType:
     try:

@@ -14,7 +14,7 @@ class Call:
         self.alive: list[Tensor | None] = []
         self.fields: dict[str, object] = {
             "float64": dtype == torch.float64,
-            "workers": backend.workers or torch.get_num_threads(),
+            "workers": backend.worker_count(),
             "room": backend.room,
         }
 

@@ -32,18 +32,15 @@ def _squash_on_cpu(
 ) -> list[Tensor]:
     backend, dtype, shape = backends.cpu, working_dtype(x.dtype), tuple(x.shape)
     wide = _packed(x, dtype)
-    results = [torch.empty_like(wide)]
-    addresses = [wide.data_ptr(), 0, 0, 0, results[0].data_ptr()]  # as in SquashProblem
-    if grad is not None:
-        grad = _packed(grad, dtype)
-        addresses[2:] = grad.data_ptr(), addresses[4], 0
-    if tangent is not None:
-        tangent = _packed(tangent, dtype)
-        results.append(torch.empty_like(wide))
-        addresses[1], addresses[4] = tangent.data_ptr(), results[1].data_ptr()
+    grad = None if grad is None else _packed(grad, dtype)
+    tangent = None if tangent is None else _packed(tangent, dtype)
+    grad_x = None if grad is None else torch.empty_like(wide)
+    output = torch.empty_like(wide) if grad is None or tangent is not None else None
+    addresses = [0 if y is None else y.data_ptr() for y in (wide, tangent, grad, grad_x, output)]
+    results = [y for y in (grad_x, output) if y is not None]
     if 0 not in shape:
         backend.module.squash(
-            backend.target, dtype == torch.float64, backend.workers or torch.get_num_threads(),
+            backend.target, dtype == torch.float64, backend.worker_count(),
             math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]), offset, eps**0.5,
             *addresses,
         )  # fmt: skip
@@ -62,7 +59,7 @@ def votes(pose: Tensor, weight: Tensor) -> Tensor:
     wide, weight = _packed(pose, dtype), _packed(weight, dtype)
     result = wide.new_empty((N, I, J, P, D))
     backend.module.votes(
-        backend.target, dtype == torch.float64, backend.workers or torch.get_num_threads(),
+        backend.target, dtype == torch.float64, backend.worker_count(),
         N, I, T, J, P, K, D, wide.data_ptr(), weight.data_ptr(), result.data_ptr(),
     )  # fmt: skip
     return result if dtype == pose.dtype else result.to(pose.dtype)
