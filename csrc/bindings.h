@@ -16,7 +16,11 @@ void refuse(const char* why) { throw std::runtime_error(std::string("capsule_ops
 
 template <class T>
 void read(py::handle from, T& to) {
-  to = from.cast<T>();
+  if constexpr (std::is_enum_v<T>) {
+    to = T(from.cast<int>());
+  } else {
+    to = from.cast<T>();
+  }
 }
 
 inline void read(py::handle from, void*& to) {
@@ -38,8 +42,9 @@ inline void read(py::handle from, View& to) {
 }
 
 // Reads the entry of that name from the dict `fields` into `p`; a missing one stays zero.
-#define CAPSULE_READ(name) \
-  if (PyObject* value = PyDict_GetItemString(fields.ptr(), #name)) read(value, p.name)
+#define CAPSULE_READ(name)                                               \
+  static PyObject* const name##_key = PyUnicode_InternFromString(#name); \
+  if (PyObject* value = PyDict_GetItem(fields.ptr(), name##_key)) read(value, p.name)
 
 // Runs call(workspace) without the GIL, on memory that torch allocates: allocate(bytes) -> address.
 void with_workspace(const py::function& allocate, auto call) {
@@ -55,8 +60,8 @@ void bind_routing(py::module_& module, auto choose) {
   module.def("route", [choose](const std::string& target, const py::dict& fields, bool backward,
                                const py::function& allocate) {
     Problem p{};
-    p.rule = RuleName(fields["rule"].cast<int>());
-    p.over = Over(fields["over"].cast<int>());
+    CAPSULE_READ(rule);
+    CAPSULE_READ(over);
     std::vector<double> schedule;
     for (py::handle value : fields["schedule"]) schedule.push_back(value.cast<double>());
     p.schedule = schedule.data();
@@ -74,6 +79,7 @@ void bind_routing(py::module_& module, auto choose) {
     CAPSULE_READ(P);
     CAPSULE_READ(K);
     CAPSULE_READ(D);
+    CAPSULE_READ(shared_votes);
     CAPSULE_READ(leaky);
     CAPSULE_READ(detach_votes);
     CAPSULE_READ(accumulate);

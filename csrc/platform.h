@@ -24,6 +24,12 @@
 #define CAPSULE_KERNEL __attribute__((noinline, flatten))
 #endif
 
+#ifdef _OPENMP
+#define CAPSULE_SIMD _Pragma("omp simd")
+#else
+#define CAPSULE_SIMD
+#endif
+
 // A loop over the entries of a vote.
 #define CAPSULE_EACH(h, count) \
   CAPSULE_UNROLL_ON_GPU        \

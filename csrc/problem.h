@@ -9,7 +9,7 @@ namespace capsule {
 using Index = std::int64_t;
 
 // Raised with every change to this file, so that Python can refuse a stale binary.
-constexpr int kInterface = 3;
+constexpr int kInterface = 4;
 
 // The saved state holds a multiple of this many rows, so its size is the same on every device.
 constexpr int kRowPadding = 16;
@@ -42,6 +42,7 @@ struct Problem {
   Index map[2];
   int kernel[2], stride[2], padding[2];
   int C, T, J, P, K, D;
+  bool shared_votes;  // CPU only: the weight is [T, 1, K, D], so every parent gets the same vote
 
   int iterations;
   Over over;

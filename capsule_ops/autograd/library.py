@@ -10,17 +10,29 @@ from ..kernels.backends import needs_dispatcher
 _LIBRARY = torch.library.Library("capsule_ops", "DEF")
 
 
+def _with_empties(kernel: Callable) -> Callable:
+    def op(*arguments: Any) -> Any:
+        results = kernel(*arguments)
+        if isinstance(results, torch.Tensor):
+            return results
+        like = next(x for x in arguments if isinstance(x, torch.Tensor))
+        return tuple(like.new_empty(0) if x is None else x for x in results)
+
+    return op
+
+
 def register(schema: str, function: Any, kernel: Callable, fake: Callable) -> Callable:
     """Defines the op, with the derivative of the autograd Function `function`.
 
     The result calls that op wherever something traces or transforms the call. Otherwise it goes
-    straight to the kernel, which saves a small layer a quarter of its time.
+    straight to the kernel, which saves a small layer a quarter of its time. Where the kernel
+    returns None among its results, the op has an empty tensor.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     for device in "CPU", "CUDA":
-        _LIBRARY.impl(name, kernel, device)
+        _LIBRARY.impl(name, _with_empties(kernel), device)
     op = getattr(torch.ops.capsule_ops, name).default
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    torch.library.register_fake(op, _with_empties(fake), lib=_LIBRARY)
     torch.library.register_autograd(
         op, function.backward, setup_context=function.setup_context, lib=_LIBRARY
     )

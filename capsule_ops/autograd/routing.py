@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.routing import GRADIENTS, Inputs, Layout, Passes
+from ..kernels.layout import GRADIENTS, Inputs, Layout, outline
+from ..kernels.routing import Passes
 from ..kernels.settings import Settings
 from .library import register
 
@@ -23,18 +24,22 @@ _CONSTANTS = (None, None, None)  # the gradients of coordinates and the two list
 
 
 class Routing(torch.autograd.Function):
-    """-> output [..., J, F], couplings [..., I, J] or empty, and the state saved for backward."""
+    """-> output [..., J, F], couplings [..., I, J], and the state saved for backward.
+
+    The last two are None or empty unless the settings ask for them.
+    """
 
     @staticmethod
-    def forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(*call: Any) -> tuple:
         return route(*call)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
         ctx.lists = inputs[-2:]
-        ctx.output_shape = output[0].shape
+        ctx.output_shape, ctx.output_dtype = output[0].shape, output[0].dtype
         ctx.save_for_backward(*output[1:], *inputs[:-2])
-        ctx.mark_non_differentiable(output[2])
+        if output[2] is not None:
+            ctx.mark_non_differentiable(output[2])
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -42,12 +47,13 @@ class Routing(torch.autograd.Function):
         couplings, saved, *inputs = ctx.saved_tensors
         grad_output, grad_couplings, _ = upstream
         if grad_output is None:
-            grad_output = saved.new_zeros(ctx.output_shape)
-        if not Settings.unpack(*ctx.lists).return_couplings:
+            grad_output = inputs[0].new_zeros(ctx.output_shape, dtype=ctx.output_dtype)
+        if grad_couplings is not None and not Settings.unpack(*ctx.lists).return_couplings:
             grad_couplings = None
+        couplings = None if grad_couplings is None else couplings.detach()
         wanted = list(ctx.needs_input_grad[:GRADIENTS])
         gradients = route_backward(
-            wanted, grad_output, grad_couplings, couplings.detach(), saved, *inputs, *ctx.lists
+            wanted, grad_output, grad_couplings, couplings, saved, *inputs, *ctx.lists
         )
         return *_only(wanted, gradients), *_CONSTANTS
 
@@ -98,22 +104,24 @@ class RoutingDoubleBackward(torch.autograd.Function):
         ctx.wanted, *tensors = inputs[GRADIENTS:-2]
         ctx.lists = inputs[-2:]
         ctx.fenced = all(map(_Fence.guards, tensors))
-        ctx.save_for_backward(*tensors, output[1])
+        ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple:
         if not ctx.fenced:
             raise NotImplementedError(_NO_THIRD)
-        grad_output, grad_couplings, *inputs, couplings = ctx.saved_tensors
+        grad_output, grad_couplings, *inputs = ctx.saved_tensors
         wanted, call = list(ctx.needs_input_grad[:GRADIENTS]), (*inputs, *ctx.lists)
         of_outputs = upstream[0], None if grad_couplings is None else upstream[1]
-        no_state = couplings.new_empty(0)
-        by_jacobian = route_backward(wanted, *of_outputs, couplings.detach(), no_state, *call)
+        by_jacobian = route_backward(wanted, *of_outputs, None, None, *call)
         by_hessian = route_double_backward(
             *_only(ctx.wanted, upstream[2:]), wanted, grad_output, grad_couplings, *call
         )[2:]
-        totals = [a + b for a, b in zip(by_jacobian, by_hessian, strict=True)]
-        return *_only(wanted, totals), *[None] * (len(ctx.needs_input_grad) - GRADIENTS)
+        totals = [
+            a + b if want else None
+            for a, b, want in zip(by_jacobian, by_hessian, wanted, strict=True)
+        ]
+        return *totals, *[None] * (len(ctx.needs_input_grad) - GRADIENTS)
 
 
 class _Fence(torch.autograd.Function):
@@ -142,45 +150,52 @@ def _only(wanted: list[bool], tensors: Any) -> list[Tensor | None]:
     return [x if want else None for x, want in zip(tensors, wanted, strict=True)]
 
 
-def _parse(arguments: Any) -> tuple[Inputs, Settings]:
-    return Inputs(*arguments[-8:-2]), Settings.unpack(*arguments[-2:])
+def _passes(arguments: Any, tangents: Any = None) -> Passes:
+    return Passes(Inputs._make(arguments[-8:-2]), arguments[-2], arguments[-1], tangents)
 
 
-def _fake_forward(*call: Any) -> tuple[Tensor, ...]:
-    layout = Layout(*_parse(call))
-    return *layout.outputs(), layout.state()
+def _layout(arguments: Any) -> tuple[Inputs, Layout]:
+    inputs = Inputs._make(arguments[-8:-2])
+    return inputs, Layout(*outline(inputs), Settings.unpack(*arguments[-2:]))
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(Passes(*_parse(arguments)).backward(*arguments[:5]))
-
-
-def _fake_backward(wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
-    inputs, settings = _parse(arguments)
-    layout = Layout(inputs, settings)
+def _fake_forward(*call: Any) -> tuple[Tensor | None, ...]:
+    inputs, layout = _layout(call)
     return tuple(
-        inputs.children.new_empty(0) if x is None else layout.gradient(name, x, x.dtype)
+        None if sizes is None else inputs.children.new_empty(sizes, dtype=layout.dtype)
+        for sizes in (layout.output, layout.couplings, layout.state)
+    )
+
+
+def _backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    return tuple(_passes(arguments).backward(*arguments[:5]))
+
+
+def _fake_backward(wanted: list[bool], *arguments: Any) -> tuple[Tensor | None, ...]:
+    inputs, layout = _layout(arguments)
+    return tuple(
+        None if x is None else layout.gradient(name, x, x.dtype)
         for name, x in zip(Inputs._fields, _only(wanted, inputs[:GRADIENTS]), strict=False)
     )
 
 
-def _double_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    passes = Passes(*_parse(arguments), tangents=arguments[:GRADIENTS])
+def _double_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    passes = _passes(arguments, arguments[:GRADIENTS])
     return tuple(passes.double_backward(*arguments[GRADIENTS : GRADIENTS + 3]))
 
 
-def _fake_double_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return *Layout(*_parse(arguments)).outputs(), *_fake_backward(*arguments[GRADIENTS:])
+def _fake_double_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    return *_fake_forward(*arguments)[:2], *_fake_backward(*arguments[GRADIENTS:])
 
 
 route = register(
     f"route({_CALL}) -> (Tensor, Tensor, Tensor)",
     Routing,
-    lambda *call: Passes(*_parse(call)).forward(),
+    lambda *call: _passes(call).forward(),
     _fake_forward,
 )
 route_backward = register(
-    f"route_backward({_UPSTREAM}, Tensor couplings, Tensor saved, {_CALL}) -> ({_GRADIENTS})",
+    f"route_backward({_UPSTREAM}, Tensor? couplings, Tensor? saved, {_CALL}) -> ({_GRADIENTS})",
     RoutingBackward,
     _backward,
     _fake_backward,

@@ -27,11 +27,18 @@ def shortcut(
     (T, _, K, D), I = weight.shape, pairs[-2]
     if uniform and len(settings.schedule) == 1 and not settings.return_couplings:
         return single_product
+    if _kernel_shares_votes(weight, pairs):
+        return None
     if T == 1 and I > 1 and not settings.cosine and I * K * D >= _LEAST_WORK:
         # A compiled graph has no such calls, and its batch may be dynamic.
         few = not torch.compiler.is_compiling() and math.prod(pairs) * D <= _FEW_VOTES
         return route_stored_votes if few else route_in_child_space
     return None
+
+
+def _kernel_shares_votes(weight: Tensor, pairs: tuple[int, ...]) -> bool:
+    """A CPU makes a vote that every parent gets only once, which beats child space."""
+    return weight.is_cpu and weight.shape[1] < pairs[-1]
 
 
 def rows_at_once(u: Tensor) -> int | None:

@@ -11,11 +11,13 @@ from torch import Tensor
 from .. import _checks, reference
 from .._precision import cast, no_autocast, working_dtype
 from .._tracing import fx_leaf
-from ..kernels.backends import fused
+from ..kernels.backends import fused, needs_dispatcher
 from ..kernels.settings import CHILDREN, DYNAMIC, PARENTS, Settings
-from ..reference.dynamic import remove_children
+from ..reference.dynamic import clear_children, remove_couplings
 from . import algebra
 from .lowering import broadcast, route_pairs
+
+_HARMLESS = 2.0**30  # no product of a few such numbers overflows
 
 
 @fx_leaf
@@ -109,21 +111,29 @@ def _route(
     activation: Tensor | None,
 ) -> Any:
     if mask is not None:
-        u, removed, activation = remove_children(mask, u, weight is None, logits, activation)
         # Among parents, a child that votes 0 changes nothing but its own couplings.
-        if settings.over == CHILDREN or settings.return_couplings or logits is not None:
-            logits = removed
+        by_logits = settings.over == CHILDREN or settings.return_couplings or logits is not None
+        if not (by_logits and _harmless(u)):
+            u = clear_children(mask, u, weight is None)
+        removed, activation = remove_couplings(mask, u, logits, activation)
+        logits = removed if by_logits else None
 
     if shortcut is not None:
         with no_autocast(u):
             tensors = cast(working_dtype(dtype), u, weight, activation, logits, bias)
             output, couplings = shortcut(tensors, pairs, settings)
     else:
-        if weight is not None and weight.shape[1] != pairs[-1]:
-            weight = weight.expand(-1, pairs[-1], -1, -1)
         output, couplings = route_pairs([u, weight, activation, logits, bias], pairs, settings)
     if not settings.return_couplings:
         return cast(dtype, output)[0]
     if activation is not None:
         couplings = couplings * activation[..., None]
     return tuple(cast(dtype, output, couplings))
+
+
+def _harmless(u: Tensor) -> bool:
+    """Whether a coupling of 0 is sure to cancel every child. Looking costs less than clearing."""
+    if torch.compiler.is_compiling() or not u.is_cpu or not u.numel() or needs_dispatcher([u]):
+        return False
+    least, most = u.detach().aminmax()
+    return least.item() > -_HARMLESS and most.item() < _HARMLESS

@@ -8,7 +8,7 @@ from .._checks import Pair, Temperature
 from .._precision import cast, working_dtype
 from .._tracing import fx_leaf
 from ..kernels.backends import fused
-from ..kernels.routing import Inputs
+from ..kernels.layout import Inputs
 from ..kernels.settings import EM, PARENTS, WINDOWS, Settings
 from .lowering import route
 

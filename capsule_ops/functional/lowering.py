@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..autograd import routing
-from ..kernels.routing import Inputs
+from ..kernels.layout import Inputs
 from ..kernels.settings import Settings
 
 # The saved state is about 6 / I of the votes, so with few children a CPU reads given votes again

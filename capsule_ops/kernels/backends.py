@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-INTERFACE = 3  # kInterface in csrc/problem.h
+INTERFACE = 4  # kInterface in csrc/problem.h
 REINSTALL = "run `pip install .` in the capsule-ops checkout"
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._precision import working_dtype
 from . import backends
+from .memory import converted, fresh, packed
 
 
 def squash(x: Tensor, dim: int, offset: float, eps: float, grad: Tensor | None = None) -> Tensor:
@@ -31,11 +32,11 @@ def _squash_on_cpu(
     x: Tensor, dim: int, offset: float, eps: float, grad: Tensor | None, tangent: Tensor | None
 ) -> list[Tensor]:
     backend, dtype, shape = backends.cpu, working_dtype(x.dtype), tuple(x.shape)
-    wide = _packed(x, dtype)
-    grad = None if grad is None else _packed(grad, dtype)
-    tangent = None if tangent is None else _packed(tangent, dtype)
-    grad_x = None if grad is None else torch.empty_like(wide)
-    output = torch.empty_like(wide) if grad is None or tangent is not None else None
+    wide = packed(x, dtype)
+    grad = None if grad is None else packed(grad, dtype)
+    tangent = None if tangent is None else packed(tangent, dtype)
+    grad_x = None if grad is None else fresh(torch.empty_like(wide))
+    output = fresh(torch.empty_like(wide)) if grad is None or tangent is not None else None
     addresses = [0 if y is None else y.data_ptr() for y in (wide, tangent, grad, grad_x, output)]
     results = [y for y in (grad_x, output) if y is not None]
     if 0 not in shape:
@@ -44,7 +45,7 @@ def _squash_on_cpu(
             math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]), offset, eps**0.5,
             *addresses,
         )  # fmt: skip
-    return results if dtype == x.dtype else [result.to(x.dtype) for result in results]
+    return [converted(result, x.dtype) for result in results]
 
 
 def votes(pose: Tensor, weight: Tensor) -> Tensor:
@@ -56,16 +57,10 @@ def votes(pose: Tensor, weight: Tensor) -> Tensor:
 
     backend, dtype = backends.cpu, working_dtype(pose.dtype)
     (N, I, P, K), (T, J, _, D) = pose.shape, weight.shape
-    wide, weight = _packed(pose, dtype), _packed(weight, dtype)
-    result = wide.new_empty((N, I, J, P, D))
+    wide, weight = packed(pose, dtype), packed(weight, dtype)
+    result = fresh(wide.new_empty((N, I, J, P, D)))
     backend.module.votes(
         backend.target, dtype == torch.float64, backend.worker_count(),
         N, I, T, J, P, K, D, wide.data_ptr(), weight.data_ptr(), result.data_ptr(),
     )  # fmt: skip
-    return result if dtype == pose.dtype else result.to(pose.dtype)
-
-
-def _packed(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return (
-        x.contiguous() if x.dtype == dtype else x.to(dtype, memory_format=torch.contiguous_format)
-    )
+    return converted(result, pose.dtype)

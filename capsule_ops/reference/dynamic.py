@@ -40,7 +40,8 @@ def dynamic_routing(
         working_dtype(dtype), u, weight, bias, logits, activation
     )
     if mask is not None:
-        u, logits, activation = remove_children(mask, u, weight is None, logits, activation)
+        u = clear_children(mask, u, weight is None)
+        logits, activation = remove_couplings(mask, u, logits, activation)
     with no_autocast(u):
         votes = u if weight is None else vector_votes(u, weight)  # [..., I, J, D]
         held = votes.detach() if detach_votes else votes
@@ -96,14 +97,19 @@ def batch_mean_routing(
     return (v if squash_output else s).to(dtype)
 
 
-def remove_children(
-    mask: Tensor, u: Tensor, given_votes: bool, logits: Tensor | None, activation: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """What a mask means: zeros in place of whatever the child holds, and logits of -inf."""
-    u = torch.where(mask[..., None, None] if given_votes else mask[..., None], u, 0)
+def clear_children(mask: Tensor, u: Tensor, given_votes: bool) -> Tensor:
+    """Half of what a mask means: zeros in place of whatever a removed child holds."""
+    return torch.where(mask[..., None, None] if given_votes else mask[..., None], u, 0)
+
+
+def remove_couplings(
+    mask: Tensor, u: Tensor, logits: Tensor | None, activation: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The other half: logits of -inf, and no activation."""
     logits = torch.where(mask[..., None], u.new_zeros(()) if logits is None else logits, -math.inf)
-    return u, logits, None if activation is None else torch.where(mask, activation, 0)
+    return logits, None if activation is None else torch.where(mask, activation, 0)
 
 
 def _direction(x: Tensor) -> Tensor:
-    return x * (x * x).sum(-1, keepdim=True).clamp_min(1e-16).rsqrt()
+    y = x / x.detach().abs().amax(-1, keepdim=True).clamp_min(1)  # so that no square overflows
+    return y * (y * y).sum(-1, keepdim=True).clamp_min(1e-16).rsqrt()

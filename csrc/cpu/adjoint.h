@@ -4,6 +4,7 @@
 #include <new>
 
 #include "cpu/bundle.h"
+#include "engine/adjoint.h"
 
 namespace capsule::CAPSULE_TARGET {
 
@@ -15,66 +16,107 @@ struct AdjointWorker {
 
   const Job<C>& job;
   Bundle<C> bundle;
-  Pairs<C>* pairs;        // [groups]
-  Plain* d_children;      // [groups, B, E]
-  Tile *votes, *d_votes;  // [H] and [groups, H]
-  Tile* d_activations;    // [groups]
+  Pairs<C>* pairs;               // [groups]
+  InGroups<Plain> d_children;    // [groups, B, E]
+  Tile* d_activations;           // [groups]
+  InGroups<Tile> made, d_votes;  // [groups, one product's parents, H]
 
-  AdjointWorker(const Job<C>& job, Arena& arena)
-      : job(job),
-        bundle(job, arena),
-        pairs(arena.take<Pairs<C>>(bundle.size(job))),
-        d_children(arena.take<Plain>(bundle.size(job) * bundle.tile)),
-        votes(arena.take<Tile>(job.H())),
-        d_votes(arena.take<Tile>(bundle.size(job) * bundle.vote_step)),
-        d_activations(arena.take<Tile>(bundle.size(job))) {}
+  AdjointWorker(const Job<C>& job, const Columns<C>& columns, Arena& arena)
+      : job(job), bundle(job, columns, arena) {
+    const Index groups = bundle.size(job);
+    // A product reads whole vectors of columns.
+    const Index step = ceil_div(Index(columns.parents) * job.H(), C::L) * C::L | 1;
+    auto room = [&](bool apart) {
+      return InGroups<Tile>{arena.take<Tile>(apart ? groups * step : step), apart * step};
+    };
+    pairs = arena.take<Pairs<C>>(groups);
+    d_children = {arena.take<Plain>(groups * job.children_in_tile()), job.children_in_tile()};
+    d_activations = arena.take<Tile>(groups);
+    made = room(job.vectors() && !job.stores()), d_votes = room(!in_place());
+  }
 
-  // For the groups that the bundle has chosen. `fresh`: they are the first to reach these weights.
-  void operator()(Span span, Scalar* d_weights, bool fresh) {
-    const Index H = job.H(), tile = bundle.tile, step = job.stored_step;
-    const Rows<C::L>* rows = bundle.rows;
-    const int groups = bundle.groups;
+  // Takes one tile through every parent. `fresh`: these groups are the first to reach its weights.
+  void operator()(Range groups, const Span& span, Scalar* d_weights, bool fresh) {
+    const Range voters{0, job.voters()};
+    const int each = bundle.vectors.columns.parents;
+    begin(groups, span);
+    for (Index n = 0; n * each < voters.end; ++n) gather(voters.piece(n, each), d_weights, fresh);
+    end();
+  }
+
+  void begin(Range groups, const Span& span) {
+    bundle.choose(groups);
     bundle.load(span);
-    for (int g = 0; g < groups; ++g) {
-      new (pairs + g) Pairs<C>(job, rows[g], span);
-      for (Index e = 0; e < tile; ++e) d_children[g * tile + e] = 0;
+    for (Index e = 0; e < bundle.groups * d_children.step; ++e) d_children.first[e] = 0;
+    for (int g = 0; g < bundle.groups; ++g) {
+      new (pairs + g) Pairs<C>(job, bundle.rows[g], bundle.span);
       d_activations[g] = 0;
-    }
-    Source source = bundle.source();
-    Tile* stored = job.stores() ? job.stored_votes(rows[0].group, span) : nullptr;
-    const bool in_place = stored && job.given_votes();
-    for (int j = 0; j < job.p.J; ++j) {
-      for (int g = 0; g < groups; ++g) {
-        Tile *own = stored ? stored + g * step + j * H : votes,
-             *d_own = d_votes + !in_place * g * bundle.vote_step;
-        source.move_to(rows[g], bundle.children + g * tile);
-        source.make(j, own);
-        d_activations[g] = d_activations[g] + vote_adjoint(pairs[g], j, own, d_own);
-        for (Index h = 0; in_place && h < H; ++h) own[h] = d_own[h];
+      for (int t = 1; job.p.grad_activation.data && t < job.p.iterations; ++t) {
+        if (pairs[g].remembers(t))
+          d_activations[g] = d_activations[g] + pairs[g].memo(t)[2 * job.p.J];
       }
-      if (!in_place) bundle.take_back(source, j, d_votes, d_children, d_weights, fresh);
     }
-    if (in_place && job.p.grad_children.data) bundle.write_given();
-    for (int g = 0; g < groups; ++g) write(rows[g], span, d_children + g * tile, d_activations[g]);
   }
 
-  void write(const Rows<C::L>& rows, Span span, const Plain* d_tile, Tile d_activation) const {
-    const Problem& p = job.p;
-    const bool add = AdjointPlan<C>::adds(job);
-    if (const View& view = p.grad_children; view.data && !job.given_votes()) {
-      Cursor<C::L> at = rows.real_in(view, p, span);
-      runs_of_children(view, span, job.E(), [&](int first, Run run) {
-        write_run(static_cast<Scalar*>(view.data), at, run, add,
-                  [from = d_tile + first](int e) { return from[e]; });
-      });
+  void gather(Range voters, Scalar* d_weights, bool fresh) {
+    const Index H = job.H();
+    InGroups<Tile> votes = made;
+    if (job.stores()) {
+      votes = {job.stored_votes(bundle.rows[0].group, bundle.span) + voters.begin * H,
+               job.stored_step};
+    } else if (job.vectors() && job.adjoint_reads_votes()) {
+      bundle.make(voters, votes);
     }
-    if (const View& view = p.grad_activation; view.data) {
-      Cursor<C::L> at = rows.real_in(view, p, span);
-      for (int b = 0; b < span.count; ++b) {
-        store_lanes(view.data, at, b * view.stride[3], result(d_activation[b]), add);
+    Source source = bundle.source(0);
+    const bool shared = job.p.shared_votes;
+    const Range parents = shared ? Range{0, job.p.J} : voters;
+    for (int g = 0; g < bundle.groups; ++g) {
+      Tile *own = votes.first + g * votes.step, *d_own = d_votes.first + g * d_votes.step;
+      if (!job.made_ahead()) {
+        source.move_to(bundle.rows[g], bundle.children.first + g * bundle.children.step);
+        source.make(voters.begin, own);
+      }
+
+      of_group(g, parents, own, d_own);
+      for (Index h = 0; in_place() && h < H; ++h) own[h] = d_own[h];
+    }
+    if (!in_place()) bundle.take_back(voters, d_votes, d_children, d_weights, fresh);
+  }
+
+  CAPSULE_KERNEL void of_group(int g, Range parents, Tile* votes, Tile* d_votes) {
+    const bool shared = job.p.shared_votes;
+    const Index step = shared ? 0 : job.H();
+    for (int j = parents.begin; j < parents.end; ++j, votes += step, d_votes += step) {
+      d_activations[g] = d_activations[g] + vote_adjoint(pairs[g], j, votes, d_votes, shared && j);
+    }
+  }
+
+  void end() const {
+    const Problem& p = job.p;
+    const Span& span = bundle.span;
+    const bool add = AdjointPlan<C>::adds(job);
+    if (in_place() && p.grad_children.data) {
+      GivenVotes<C>{job, bundle.rows, bundle.groups, span}.write();
+    }
+    for (int g = 0; g < bundle.groups; ++g) {
+      if (const View& view = p.grad_children; view.data && !job.given_votes()) {
+        const Plain* d_tile = d_children.first + g * d_children.step;
+        runs_of_children(view, span, job.E(), [&](int first, Run run) {
+          write_run(static_cast<Scalar*>(view.data), bundle.d_children_at[g], run, add,
+                    [from = d_tile + first](int e) { return from[e]; });
+        });
+      }
+      if (const View& view = p.grad_activation; view.data) {
+        const Cursor<C::L> at = bundle.rows[g].real_in(view, p, span);
+        for (int b = 0; b < span.count; ++b) {
+          store_lanes(view.data, at, b * view.stride[3], result(d_activations[g][b]), add);
+        }
       }
     }
   }
+
+  // Whether the gradient of given votes takes their place in the store.
+  bool in_place() const { return job.stores() && job.given_votes(); }
 };
 
 }  // namespace capsule::CAPSULE_TARGET

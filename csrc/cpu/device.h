@@ -3,64 +3,104 @@
 
 #include "cpu/adjoint.h"
 #include "cpu/shares.h"
+#include "cpu/team.h"
 #include "cpu/threads.h"
 #include "engine/route.h"
 
 namespace capsule::CAPSULE_TARGET {
 
+// One thread's scratch for a sweep.
+template <class C>
+struct SweepWorker {
+  using Tile = typename C::Tile;
+
+  // How many groups' votes are made together, if they are not stored.
+  static Index groups_at_once(const Job<C>& job) {
+    const Index bytes = Index(job.voters()) * job.H() * sizeof(Tile);
+    return job.vectors() ? most<Index>(least<Index>(job.p.room / 8 / bytes, 4), 1) : 1;
+  }
+
+  Bundle<C> bundle;
+  InGroups<Tile> votes;  // [groups, J, H]
+  Tile* pairs;           // [J, 2]
+
+  SweepWorker(const Job<C>& job, const Columns<C>& columns, Arena& arena)
+      : bundle(job, columns, arena), pairs(arena.take<Tile>(Index(job.p.J) * 2)) {
+    const Index step = Index(job.voters()) * job.H() | 1;
+    const Index groups = job.stores() ? 0 : least(groups_at_once(job), job.groups.size());
+    votes = {arena.take<Tile>(groups * step), step};
+  }
+};
+
 template <class C>
 struct Cpu {
   using Scalar = typename C::Scalar;
-  // A task takes up to kBundle groups through kChunk tiles at a time, whose weights stay in L2.
-  static constexpr int kBundle = 8, kChunk = 4;
+  using Tile = typename C::Tile;
   static constexpr Index kCacheBytes = 256 << 10;
+  static constexpr int kLeastTiles = 4;  // in a split of the children
 
   Job<C>& job;
   int workers;
   Index bundles;
   AdjointPlan<C> plan{};
+  Columns<C> columns;
+  Span* spans;    // [tiles]
   char* scratch;  // [workers, scratch_bytes]
   std::size_t scratch_bytes;
 
   static std::size_t run(const Problem& p, bool backward, void* workspace) {
     const bool fold = Job<C>::kFolds && folds(p, C::L);
-    const Shares<C> shares(fold ? folded<C>(p) : Job<C>(p, all_groups<C>(p)));
+    const Shares<C> shares(fold ? folded<C>(p) : Job<C>(p, all_groups<C>(p)), backward);
     return shares.run(p.workers, workspace, [&](const Job<C>& share, void* memory) {
       return route<Cpu>(share, backward, memory);
     });
   }
 
-  Cpu(Job<C>& job, Arena& arena, bool backward) : job(job), workers(job.p.workers) {
+  Cpu(Job<C>& job, Arena& arena, bool backward)
+      : job(job), workers(job.p.workers), columns(job, arena) {
     const Index groups = job.groups.size();
     // Spare tasks even out the finish.
-    const Index tasks = workers > 1 && !job.stores() ? 4 * workers : workers;
+    const Index tasks = workers > 1 && !job.holds_tiles() ? 4 * workers : workers;
     // Splitting the children, unlike the rows, reads no weight twice.
-    bundles = job.stores() ? 1 : ceil_div(groups, kBundle);
-    const Index splits = least<Index>(ceil_div(tasks, bundles), ceil_div(job.tiles(), kChunk));
+    bundles = job.holds_tiles() ? 1 : ceil_div(groups, Bundle<C>::size(job));
+    const Index splits = least<Index>(ceil_div(tasks, bundles), ceil_div(job.tiles(), kLeastTiles));
     bundles = most(bundles, least(groups, ceil_div(tasks, splits)));
     job.reserve(arena, splits, backward);
+    auto* rows = arena.take<Rows<C::L>>(groups);
+    for (Index g = 0; rows && g < groups; ++g)
+      rows[g] = Rows<C::L>(job.p.rows, job.groups.begin + g);
+    job.all_rows = rows;
+    spans = arena.take<Span>(job.tiles());
+    for (int n = 0; spans && n < job.tiles(); ++n) spans[n] = job.tile(n);
 
     Arena for_sweep{nullptr}, for_adjoint{nullptr};
-    Team<C>(job, for_sweep), AdjointWorker<C>(job, for_adjoint);
+    SweepWorker<C>(job, columns, for_sweep);
+    if (backward) AdjointWorker<C>(job, columns, for_adjoint);
     scratch_bytes = most(for_sweep.used, for_adjoint.used);
     scratch = arena.take<char>(workers * scratch_bytes);
-    const bool repeats = job.stores() && job.period() < job.p.C;
+    const bool repeats = job.period() < job.p.C;
     const Index last_tasks = repeats ? tasks * job.tiles_of(job.period()) : tasks;
     if (backward) plan = {job, arena, ceil_div(groups, Bundle<C>::size(job)), last_tasks};
   }
 
-  // Stored votes stay with one thread in every pass: cores need not share a cache.
+  // What is held for a tile stays with one thread in every pass: cores need not share a cache.
   void share_out(Index count, auto task) const {
-    job.stores() ? in_stretches(workers, count, task) : in_parallel(workers, count, task);
+    job.holds_tiles() ? in_stretches(workers, count, task) : in_parallel(workers, count, task);
+  }
+
+  // The n-th of the nearly equal bundles that cover `groups`.
+  Range bundle_of(Range groups, Index n) const {
+    return groups.part(n, ceil_div(groups.size(), Bundle<C>::size(job)));
   }
 
   void iterate(auto passes) const {
-    if (job.stores()) store_votes();
     // A lone thread takes no more groups through the iterations than its cache holds.
     const Range all = job.groups;
     const Index unit = whole_images<C>(job.p);
-    const Index fit = most<Index>(kCacheBytes / bytes_of_group(job) / unit, 1) * unit;
-    const Index each = workers == 1 && job.stores() ? fit : all.size();
+    const Index bytes = job.bytes_of_parents() + job.stored_in_group() * sizeof(Tile);
+    const bool fits = workers == 1 && job.stores() && bytes * unit <= 2 * kCacheBytes;
+    const Index each = fits ? most<Index>(kCacheBytes / bytes / unit, 1) * unit : all.size();
+    if (job.stores()) fill_store();
     for (Index n = 0; n * each < all.size(); ++n) {
       job.groups = all.piece(n, each);
       passes();
@@ -68,43 +108,68 @@ struct Cpu {
     job.groups = all;
   }
 
-  void store_votes() const {
-    const Index size = Bundle<C>::size(job), pieces = ceil_div(job.groups.size(), size);
+  void fill_store() const {
+    const Index pieces = ceil_div(job.groups.size(), Bundle<C>::size(job));
     share_out(pieces * job.splits, [&](Index task, int worker) {
       Arena own{scratch + worker * scratch_bytes};
-      Bundle<C> bundle(job, own);
-      bundle.choose(job.groups.piece(task % pieces, size));
+      SweepWorker<C> run(job, columns, own);
+      run.bundle.choose(bundle_of(job.groups, task % pieces));
       const Range tiles = Range{0, job.tiles()}.part(task / pieces, job.splits);
-      for (Index n = tiles.begin; n < tiles.end; ++n) bundle.load(job.tile(n)), bundle.store();
+      for (Index n = tiles.begin; n < tiles.end; ++n) run.bundle.load(spans[n]), run.bundle.store();
     });
   }
 
   void sweep(auto pass) const {
     share_out(bundles * job.splits, [&](Index task, int worker) {
       Arena own{scratch + worker * scratch_bytes};
-      Team<C> team(job, own);
-      team.revisits = pass.revisits(job);
+      SweepWorker<C> run(job, columns, own);
       const int split = task % job.splits;
       const Range groups = job.groups.part(task / job.splits, bundles);
       const Range tiles = Range{0, job.tiles()}.part(split, job.splits);
-      const Index step = job.stores() ? tiles.size() : kChunk;
-      for (Index chunk = tiles.begin; chunk < tiles.end; chunk += step) {
-        for (Index g = groups.begin; g < groups.end; ++g) {
-          const Rows<C::L> rows(job.p.rows, g);
-          team.sums = job.sums(split, g, 0).first;
-          if (chunk == tiles.begin) team.parents([&](int, auto own) { pass.start(job, own.sums); });
-          for (Index n = chunk; n < least(chunk + step, tiles.end); ++n) {
-            pass(job, team, rows, job.tile(n));
-          }
+      const Index at_once = job.stores() ? 1 : run.groups_at_once(job);
+      // Votes that are made again: each group takes its turn at as many weights as stay in L2.
+      const Index weights = Index(C::B) * job.voters() * job.p.K * job.p.D * sizeof(Scalar);
+      const Index chunk =
+          job.stores() || !weights ? tiles.size() : most<Index>(kCacheBytes / 2 / weights, 1);
+      for (Index c = 0; c * chunk < tiles.size(); ++c) {
+        for (Index n = 0; n * at_once < groups.size(); ++n) {
+          run.bundle.choose(groups.piece(n, at_once));
+          sweep(pass, run, split, tiles.piece(c, chunk), c == 0);
         }
       }
     });
   }
 
+  // For the groups that the worker's bundle has chosen.
+  void sweep(auto pass, SweepWorker<C>& run, int split, Range tiles, bool first) const {
+    Bundle<C>& bundle = run.bundle;
+    // Where no parent waits for another, they all reuse the first one's room for votes.
+    const bool apart = !job.p.shared_votes && (job.made_ahead() || pass.revisits(job));
+    Team<C> team{job.p.J, apart ? job.H() : 0, job.sum_fields(job.H())};
+    for (int g = 0; first && g < bundle.groups; ++g) {
+      for (int j = 0; j < job.p.J; ++j) pass.start(job, job.sums(split, bundle.rows[g].group, j));
+    }
+    const int layer = pass.memo_layer(job);
+    for (Index n = tiles.begin; n < tiles.end; ++n) {
+      const Span& span = spans[n];
+      if (!job.stores()) bundle.load(span);
+      if (job.vectors() && !job.stores()) bundle.make({0, job.voters()}, run.votes);
+      for (int g = 0; g < bundle.groups; ++g) {
+        const Index group = bundle.rows[g].group;
+        team.children = bundle.children.first + g * bundle.children.step;
+        team.votes =
+            job.stores() ? job.stored_votes(group, span) : run.votes.first + g * run.votes.step;
+        team.pairs = layer < 0 ? run.pairs : job.memo_of(layer, group, span);
+        team.sums = job.sums(split, group, 0).first;
+        pass(job, team, bundle.rows[g], span);
+      }
+    }
+  }
+
   void each_parent(auto step) const {
     const Index parts = least<Index>(job.p.J, ceil_div(workers, job.groups.size()));
     in_parallel(workers, job.groups.size() * parts, [&](Index task, int) {
-      const Rows<C::L> rows(job.p.rows, job.groups.begin + task / parts);
+      const Rows<C::L>& rows = job.rows(job.groups.begin + task / parts);
       const Range parents = Range{0, job.p.J}.part(task % parts, parts);
       for (Index j = parents.begin; j < parents.end; ++j) step(job, rows, j);
     });
@@ -119,25 +184,32 @@ struct Cpu {
   void adjoint() const {
     const Range positions{0, job.I / job.p.C};
     if (workers == 1) return adjoint({0, plan.tasks()}, positions, 0);
+    const Index parts = least<Index>(plan.tiles, job.holds_tiles() ? workers : 4 * workers);
     for (Index at = 0; at < positions.end; ++at) {
-      share_out(plan.tasks(),
-                [&](Index task, int worker) { adjoint({task, task + 1}, {at, at + 1}, worker); });
+      share_out(plan.splits * parts, [&](Index n, int worker) {
+        const Index first = n / parts * plan.tiles;
+        adjoint(Range{first, first + plan.tiles}.part(n % parts, parts), {at, at + 1}, worker);
+      });
     }
   }
 
   // The tasks must have the same units.
   void adjoint(Range tasks, Range positions, int worker) const {
     Arena own{scratch + worker * scratch_bytes};
-    AdjointWorker<C> run(job, own);
+    AdjointWorker<C> run(job, columns, own);
     AdjointPlan<C> at = plan;
     Scalar* d_weights = plan.d_weights(job, tasks.begin);
-    const bool begun = job.continues && d_weights == job.p.grad_weight.data;
+    bool fresh = !job.continues || d_weights != job.p.grad_weight.data;
+    if (job.mixes_types() && fresh) {  // no one tile is the first to reach every weight
+      for (Index e = 0; e < plan.weights; ++e) d_weights[e] = 0;
+      fresh = false;
+    }
     const Range units = plan.units_of(tasks.begin);
-    for (Index unit = units.begin; unit < units.end; ++unit) {
-      run.bundle.choose(job.groups.piece(plan.bundle(job, unit), Bundle<C>::size(job)));
+    for (Index unit = units.begin; unit < units.end; ++unit, fresh = false) {
+      const Range groups = bundle_of(job.groups, plan.bundle(unit));
       for (at.position = positions.begin; at.position < positions.end; ++at.position) {
         for (Index task = tasks.begin; task < tasks.end; ++task) {
-          run(at.span(job, task, unit), d_weights, unit == units.begin && !begun);
+          run(groups, at.span(job, task, unit), d_weights, fresh);
         }
       }
     }

@@ -23,7 +23,7 @@ inline bool folds(const Problem& p, int lanes) {
   const double votes = double(rows) * p.C * p.J * p.P * p.D;
   const bool fits = !p.weight.data || votes <= most(double(p.T) * p.J * p.K * p.D, p.room / 4.);
   return dense && packed(p.weight) && packed(p.grad_weight) && fits && 2 * rows <= lanes &&
-         p.C >= lanes && !p.saved && (p.T == p.C || p.T % lanes == 0) &&
+         p.C >= lanes && !p.saved && !p.shared_votes && (p.T == p.C || p.T % lanes == 0) &&
          !(p.over == Over::children && p.couplings.data);
 }
 
@@ -57,9 +57,8 @@ struct FoldedSource {
   const Job<C>& job;
   Span span;
   int groups;
-  const N* children;              // [groups, B, P, K]
-  Index child_step, d_vote_step;  // from one group to the next
-  N* matrix;  // room for one folded child's weights, in the order of the caller's
+  InGroups<N> children;  // [groups, B, P, K]
+  N* matrix;             // room for one folded child's weights, in the order of the caller's
 
   // Each lane's first entry in a tensor whose first axis is the unfolded children, or their types.
   CAPSULE_FN Cursor<C::L> lanes_in(const View& view, int child, Index offset) const {
@@ -81,15 +80,15 @@ struct FoldedSource {
     };
   }
 
-  CAPSULE_KERNEL void make(int j, Tile* votes, Index step) const {
+  CAPSULE_KERNEL void make(int j, InGroups<Tile> votes) const {
     const int P = job.p.P, K = job.p.K, D = job.p.D;
     for (int b = 0; b < span.count; ++b) {
       const auto w = load_matrix(b, j);
       for (int g = 0; g < groups; ++g) {
-        const N* child = children + g * child_step + b * P * K;
+        const N* child = children.first + g * children.step + b * P * K;
         product<C>(
             P, D, K, [&](int r, int k) { return child[r * K + k]; }, w,
-            [&](int r, int d, N x) { votes[g * step + r * D + d][b] = x; });
+            [&](int r, int d, N x) { votes.first[g * votes.step + r * D + d][b] = x; });
       }
     }
   }
@@ -104,29 +103,30 @@ struct FoldedSource {
   }
 
   // d_votes is [groups, H], and d_children is like `children`.
-  CAPSULE_KERNEL void take_back(int j, const Tile* d_votes, typename C::Plain* d_children) const {
+  CAPSULE_KERNEL void take_back(int j, InGroups<Tile> d_votes,
+                                InGroups<typename C::Plain> d_children) const {
     const int P = job.p.P, K = job.p.K, D = job.p.D;
     for (int b = 0; b < span.count; ++b) {
       const auto w = load_matrix(b, j);
       for (int g = 0; g < groups; ++g) {
-        auto* d_child = d_children + g * child_step + b * P * K;
+        auto* d_child = d_children.first + g * d_children.step + b * P * K;
         product<C>(
-            P, K, D, [&](int r, int d) { return d_votes[g * d_vote_step + r * D + d][b]; },
+            P, K, D, [&](int r, int d) { return d_votes.first[g * d_votes.step + r * D + d][b]; },
             [&](int d, int k) { return w(k, d); },
             [&](int r, int k, N x) { d_child[r * K + k] = d_child[r * K + k] + result(x); });
       }
     }
   }
 
-  CAPSULE_KERNEL void weight_gradient(int j, const Tile* d_votes, typename C::Scalar* d_weights,
+  CAPSULE_KERNEL void weight_gradient(int j, InGroups<Tile> d_votes, typename C::Scalar* d_weights,
                                       bool fresh) const {
     const int P = job.p.P, K = job.p.K, D = job.p.D;
     const View& view = job.p.grad_weight;
     const Index row = view.stride[2], column = view.stride[3];
     for (int b = 0; b < span.count; ++b) {
       for (int n = 0; n < groups * P; ++n) {
-        const N* child = children + n / P * child_step + (b * P + n % P) * K;
-        const Tile* d_vote = d_votes + n / P * d_vote_step + n % P * D;
+        const N* child = children.first + n / P * children.step + (b * P + n % P) * K;
+        const Tile* d_vote = d_votes.first + n / P * d_votes.step + n % P * D;
         for (int k = 0; k < K; ++k) {
           N *to = matrix + k * row, entry = child[k];
           for (int d = 0; d < D; ++d, to += column) {

@@ -89,16 +89,9 @@ struct Lanes {
     return each([&](int l) { return __builtin_sqrt(a.lane[l]); });
   }
 
-  // For x <= 0. Exactly 0 where the result would be denormal; NaN stays NaN.
   friend CAPSULE_FN Lanes exp(Lanes x) {
     if constexpr (kFloat) {
-      // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n into the low bits, with the exponent's bias.
-      constexpr double kRound = 0x1.8p23 + 127;
-      Lanes rounded = fma(x, 1.4426950408889634, kRound), n = rounded - kRound;
-      Lanes r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, x));  // ln 2 in two parts
-      Lanes series = fma(fma(fma(r, 1. / 720, 1. / 120), r, 1. / 24), r, 1. / 6);
-      series = fma(fma(fma(series, r, 0.5), r, 1), r, 1);
-      return if_less(x, -87, 0, series * of((Vector)((Bits)rounded.lane << 23)));
+      return exp(Tile<Lanes, 1>(x))[0];
     } else {
       return each([&](int l) { return __builtin_exp(x.lane[l]); });
     }
@@ -120,5 +113,29 @@ struct Lanes {
     }
   }
 };
+
+// For x < 88. Exactly 0 where the result would be denormal; NaN stays NaN. Each step is taken for
+// the whole tile, since a processor overlaps only the chains that lie close together.
+template <int L, int B>
+CAPSULE_FN Tile<Lanes<float, L>, B> exp(const Tile<Lanes<float, L>, B>& x) {
+  using N = Lanes<float, L>;
+  using Tile = Tile<N, B>;
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n into the low bits, with the exponent's bias.
+  constexpr double kRound = 0x1.8p23 + 127;
+  const Tile rounded = fma(x, 1.4426950408889634, kRound), n = rounded - kRound;
+  const Tile r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, x));  // ln 2 in two parts
+  const Tile power = Tile::of(
+      [&](int b) { return N::of(typename N::Vector(typename N::Bits(rounded[b].lane) << 23)); });
+  Tile series = fma(fma(fma(r, 1. / 720, 1. / 120), r, 1. / 24), r, 1. / 6);
+  series = fma(fma(fma(series, r, 0.5), r, 1), r, 1);
+  return if_less(x, -87, 0, series * power);
+}
+
+template <int L, int B>
+CAPSULE_FN auto exp(const Tile<Dual<Lanes<float, L>>, B>& x) {
+  using N = Dual<Lanes<float, L>>;
+  const auto power = exp(Tile<Lanes<float, L>, B>::of([&](int b) { return x[b].value; }));
+  return Tile<N, B>::of([&](int b) { return N(power[b], power[b] * x[b].tangent); });
+}
 
 }  // namespace capsule::CAPSULE_TARGET

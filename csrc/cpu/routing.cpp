@@ -12,7 +12,8 @@ using Pick =
 
 template <class Algorithm, class Scalar>
 std::size_t routing(const Problem& p, bool backward, void* workspace) {
-  if constexpr (CAPSULE_TUNED && sizeof(Scalar) == 4) {
+  // A VectorSource is as fast at every size, so only poses gain from a fixed shape.
+  if constexpr (CAPSULE_TUNED && sizeof(Scalar) == 4 && Algorithm::Tuned::kP > 1) {
     using Tuned = typename Algorithm::Tuned;
     if (Tuned::fits(p) && !folds(p, CAPSULE_VECTOR_BYTES / sizeof(Scalar))) {
       return route_as<Algorithm, Tuned, Scalar, Cpu, Pick>(p, backward, workspace);

@@ -8,6 +8,13 @@
 
 namespace capsule::CAPSULE_TARGET {
 
+// An array for each of several groups of rows.
+template <class T>
+struct InGroups {
+  T* first;
+  Index step;
+};
+
 // One stage of a transposition, which takes half of the lanes from each of a and b. Within four
 // lanes those are the even (High: odd) ones, which is one instruction and twice over transposes
 // them. Beyond, they are the first (High: second) Width of each 2 * Width.
@@ -43,17 +50,34 @@ CAPSULE_FN void join_lanes(Slots<N> x, Slots<N> spare, int count, auto merge) {
   }
 }
 
-template <class N, int L, int Width = 1>
+// Transposes each square of Size lanes.
+template <int Size, int Width = 1, class N, int L>
 CAPSULE_FN void transpose(N (&x)[L]) {
-  if constexpr (Width < L) {
+  if constexpr (Width < Size) {
     CAPSULE_UNROLL
     for (int l = 0; l < L; ++l) {
       if (l & Width) continue;
       auto a = x[l], b = x[l + Width];
       x[l] = halves<Width, false>(a, b), x[l + Width] = halves<Width, true>(a, b);
     }
-    transpose<N, L, 2 * Width>(x);
+    transpose<Size, 2 * Width>(x);
   }
+}
+
+// x[e] becomes entry e of each line(l).
+template <class Scalar, int L>
+CAPSULE_FN void load_transposed(Lanes<Scalar, L> (&x)[L], auto line) {
+#ifdef __AVX2__
+  if constexpr (sizeof(Scalar) == 4 && L == 8) {  // the loads do the slowest stage
+    CAPSULE_UNROLL
+    for (int l = 0; l < L; ++l)
+      x[l].lane = _mm256_loadu2_m128(line(l % 4 + 4) + l / 4 * 4, line(l % 4) + l / 4 * 4);
+    return transpose<4>(x);
+  }
+#endif
+  CAPSULE_UNROLL
+  for (int l = 0; l < L; ++l) x[l] = Lanes<Scalar, L>::load(line(l));
+  transpose<L>(x);
 }
 
 // Lane l of the result is the sum of x[l]'s lanes.
@@ -79,31 +103,35 @@ CAPSULE_FN bool side_by_side(const Cursor<L>& at) {
 }
 
 // Calls move(first entry, how many of its first entries are already moved) for blocks of L entries
-// that cover a run with no gaps, if it holds one. The last block may overlap the one before.
+// that cover `count`, which is at least L. The last block may overlap the one before.
 template <int L>
-CAPSULE_FN bool in_blocks(Run run, auto move) {
-  if (run.stride != 1 || run.count < L) return false;
-  for (int e = 0; e + L <= run.count; e += L) move(e, 0);
-  if (run.count % L) move(run.count - L, L - run.count % L);
-  return true;
+CAPSULE_FN void in_blocks(int count, auto move) {
+  for (int e = 0; e + L <= count; e += L) move(e, 0);
+  if (count % L) move(count - L, L - count % L);
 }
 
+// The run comes by reference: copying a struct that was just written waits for those stores.
 template <class Scalar, int L>
-CAPSULE_KERNEL void read_run(const Scalar* data, const Cursor<L>& at, Run run, auto put) {
+CAPSULE_KERNEL void read_run(const Scalar* data, const Cursor<L>& at, const Run& run, auto put) {
   using Plain = Lanes<Scalar, L>;
-  auto move = [&](int e, int moved) {
-    Plain block[L];
+  if (at.valid && run.stride == 1 && run.count >= L) {
+    // A lane that is not valid reads another's entries, and then drops them.
+    const Scalar* line[L];
+    const int spare = __builtin_ctz(at.valid);
     CAPSULE_UNROLL
-    for (int l = 0; l < L; ++l) {
-      block[l] = at.has(l) ? Plain::load(data + at.offset[l] + run.offset + e) : Plain(0);
-    }
-    transpose(block);
-    CAPSULE_UNROLL
-    for (int l = 0; l < L; ++l) {
-      if (l >= moved) put(e + l, block[l]);
-    }
-  };
-  if (in_blocks<L>(run, move)) return;
+    for (int l = 0; l < L; ++l) line[l] = data + at.offset[at.has(l) ? l : spare] + run.offset;
+    auto read = [&](auto kept) {
+      in_blocks<L>(run.count, [&](int e, int) {
+        Plain block[L];
+        load_transposed(block, [&](int l) { return line[l] + e; });
+        CAPSULE_UNROLL
+        for (int l = 0; l < L; ++l) put(e + l, kept(block[l]));
+      });
+    };
+    if (at.valid == (1u << L) - 1) return read([](Plain x) { return x; });
+    const Plain valid = Plain::each([&](int l) { return at.has(l); });
+    return read([&](Plain x) { return if_less(Plain(0), valid, x, Plain(0)); });
+  }
   const bool adjacent = side_by_side(at);
   for (int e = 0; e < run.count; ++e) {
     const Index entry = run.offset + e * run.stride;
@@ -112,24 +140,33 @@ CAPSULE_KERNEL void read_run(const Scalar* data, const Cursor<L>& at, Run run, a
 }
 
 template <class Scalar, int L>
-CAPSULE_KERNEL void write_run(Scalar* data, const Cursor<L>& at, Run run, bool add, auto get) {
+CAPSULE_KERNEL void write_run(Scalar* data, const Cursor<L>& at, const Run& run, bool add,
+                              auto get) {
   using Plain = Lanes<Scalar, L>;
-  auto write = [&](Scalar* to, Plain x) { (add ? Plain::load(to) + x : x).store(to); };
-  auto move = [&](int e, int moved) {
-    Plain block[L];
-    CAPSULE_UNROLL
-    for (int l = 0; l < L; ++l) block[l] = add && l < moved ? Plain(0) : get(e + l);
-    transpose(block);
-    CAPSULE_UNROLL
-    for (int l = 0; l < L; ++l) {
-      if (at.has(l)) write(data + at.offset[l] + run.offset + e, block[l]);
-    }
-  };
-  if (in_blocks<L>(run, move)) return;
+  auto write = [](Scalar* to, Plain x, bool adds) { (adds ? Plain::load(to) + x : x).store(to); };
+  if (run.stride == 1 && run.count >= L) {
+    auto move = [&](unsigned valid, bool adds) {
+      Scalar* line[L];
+      CAPSULE_UNROLL
+      for (int l = 0; l < L; ++l) line[l] = data + (valid >> l & 1 ? at.offset[l] + run.offset : 0);
+      in_blocks<L>(run.count, [&](int e, int moved) {
+        Plain block[L];
+        CAPSULE_UNROLL
+        for (int l = 0; l < L; ++l) block[l] = adds && l < moved ? Plain(0) : get(e + l);
+        transpose<L>(block);
+        CAPSULE_UNROLL
+        for (int l = 0; l < L; ++l) {
+          if (valid >> l & 1) write(line[l] + e, block[l], adds);
+        }
+      });
+    };
+    // The usual case has no test in its loop.
+    return at.valid == (1u << L) - 1 && !add ? move(~0u, false) : move(at.valid, add);
+  }
   const bool adjacent = side_by_side(at);
   for (int e = 0; e < run.count; ++e) {
     const Index entry = run.offset + e * run.stride;
-    adjacent ? write(data + at.offset[0] + entry, get(e))
+    adjacent ? write(data + at.offset[0] + entry, get(e), add)
              : store_lanes(data, at, entry, get(e), add);
   }
 }

@@ -1,9 +1,11 @@
 // Takes the rows through every pass a few groups at a time, so that their state stays in the
-// cache. If there is room, so do their votes, which are then made once and not on every sweep.
+// cache. If there is room, so do their votes, which are then made once and not on every sweep, and
+// the memo, which spares later sweeps the scores and exponentials.
 #pragma once
 
 #include "cpu/bundle.h"
 #include "cpu/threads.h"
+#include "engine/adjoint.h"
 
 namespace capsule::CAPSULE_TARGET {
 
@@ -18,15 +20,6 @@ Index whole_images(const Problem& p) {
   return groups;
 }
 
-// What a sweep reads for one group.
-template <class C>
-Index bytes_of_group(const Job<C>& job) {
-  using Algorithm = typename C::Algorithm;
-  const Index each = job.size(Algorithm::kKept) + job.size(Algorithm::kSlopes);
-  const Index state = job.p.iterations * (job.p.J * each + 3 * Index(job.softmaxes()));
-  return (state + job.stores() * job.stored_in_group() * C::B) * sizeof(typename C::N);
-}
-
 template <class C>
 struct Shares {
   using Scalar = typename C::Scalar;
@@ -36,53 +29,81 @@ struct Shares {
   Index parts = 1;  // with more, each is one thread's, and has a weight gradient of its own
   Index weights;
 
-  // In order of preference: threads that work alone or together on stored votes, then the same on
-  // votes that are made again. The sizes were timed on two Zen 3 cores with 32 MB of L3.
-  Shares(const Job<C>& whole) : job(whole), unit(whole_images<C>(whole.p)) {
+  // In order of preference, a share holds its votes and its memo, one of them, or neither.
+  Shares(const Job<C>& whole, bool backward) : job(whole), unit(whole_images<C>(whole.p)) {
     const Problem& p = job.p;
-    const Index groups = job.groups.size(), workers = job.p.workers = useful_workers(job);
+    job.p.workers = useful_workers(job);
     weights = p.grad_weight.data ? job.weights : 0;
-    job.stored = true;
-    share = groups;
-    if (job.folded) return;
-
-    // Votes that are cheap to make again must stay well inside the cache.
-    const Index room = job.given_votes() || p.K >= 12 ? p.room : p.room / 2;
-    const Index bytes = job.stored_in_group() * sizeof(typename C::Tile);
-    const bool full_tiles = p.T >= least(p.C, 3 * C::B) || p.T % C::B == 0;
-    const Index fit = full_tiles ? room / bytes : 0;
-    // A weight is read, and its gradient summed over the lanes, once for each share.
-    const Index fewest = job.given_votes() ? 1 : least<Index>(groups, 2);
-    const Index wanted = job.given_votes() ? Bundle<C>::kMost : 4;
-    auto units = [&](Index count) { return ceil_div(count, unit) * unit; };
-
-    // Threads work alone if the rows divide evenly, and more weight gradients cost little.
-    const Index each = units(ceil_div(groups, workers));
-    const bool even = each * workers <= groups + groups / 8 && each >= fewest;
-    const bool light = (workers - 1) * job.weights <= groups * bytes / Index(sizeof(Scalar)) / 32;
-    const bool alone = even && light;
-
-    if (alone && units(fewest) * workers <= fit) {
-      share = least(units(wanted), fit / workers / unit * unit);
-    } else if (least(groups, most(fewest, workers)) <= fit && (unit == 1 || groups <= fit / 4)) {
-      if (unit == 1) share = least(groups, least(fit, most(wanted, workers)));
+    share = job.groups.size();
+    const int layers = job.memo_layers(backward);
+    if (job.folded) {
+      job.stored = true, job.remembered = layers && memo_bytes(layers) * share <= p.room;
       return;
-    } else {
-      job.stored = false;
-      if (!alone || each < Bundle<C>::size(job)) return;
-      share = units(Bundle<C>::size(job));
     }
-    share = least(share, groups);
+    const bool full_tiles = !job.few_types() || job.mixes_types();
+    const bool one_trip = !job.given_votes() && backward && p.saved && job.last_sum_only();
+    if (full_tiles && !one_trip) {
+      if (holds(true, layers) || (!cheap() && holds(true, 0))) return;
+      if (layers && holds(false, layers)) return;
+    }
+    job.stored = job.remembered = false;
+    if (alone() && each() >= Bundle<C>::size(job)) work_alone(units(Bundle<C>::size(job)));
+  }
+
+  // Whether making the votes again costs about as much as reading them from L3.
+  bool cheap() const { return !job.given_votes() && job.p.K < 12; }
+  Index units(Index groups) const { return ceil_div(groups, unit) * unit; }
+  Index each() const { return units(ceil_div(job.groups.size(), job.p.workers)); }
+  Index memo_bytes(int layers) const {
+    return layers * job.memo_in_group() * sizeof(typename C::Tile);
+  }
+  // A weight is read, and its gradient written, once for each share.
+  Index fewest() const { return job.given_votes() ? 1 : least<Index>(job.groups.size(), 2); }
+
+  // Threads work alone if the rows divide evenly, and more weight gradients cost little.
+  bool alone() const {
+    const Index groups = job.groups.size(), workers = job.p.workers;
+    const double entries = double(groups) * C::L * job.I * job.p.J * job.H();
+    return each() * workers <= groups + groups / 8 && each() >= fewest() &&
+           (workers - 1) * job.weights <= entries / (cheap() ? 32 : 4);
+  }
+
+  void work_alone(Index size) {
+    const Index groups = job.groups.size(), workers = job.p.workers;
+    share = least(size, groups);
     // Spare parts even out the finish, where they cost no more gradients.
     parts =
         weights || workers == 1 ? workers : most(workers, least(8 * workers, groups / share / 4));
     job.p.workers = 1;
   }
 
-  // Under this many vote entries, waking a thread costs more than it saves.
+  // Plans for that if there is room. The sizes were timed on two Zen 3 cores with 32 MB of L3.
+  bool holds(bool votes, int layers) {
+    const Problem& p = job.p;
+    const Index groups = job.groups.size(), workers = p.workers;
+    job.stored = votes, job.remembered = layers;
+    // What is cheap to make again must stay well inside the cache.
+    Index room = cheap() ? p.room / 8 * 5 : p.room;
+    // A memo alone is worth only a small part of the memory that the votes would take.
+    const Index all_votes = groups * job.stored_in_group() * sizeof(typename C::Tile);
+    if (!votes && all_votes > p.room) room = least(room, all_votes / 8);
+    const Index fit =
+        room / Index(votes * job.stored_in_group() * sizeof(typename C::Tile) + memo_bytes(layers));
+    const Index wanted = cheap() ? 4 : Bundle<C>::size(job);
+    if (alone() && units(fewest()) * workers <= fit) {
+      work_alone(least(units(wanted), fit / workers / unit * unit));
+      return true;
+    }
+    if (least(groups, units(most(fewest(), workers))) > fit) return false;
+    if (unit > 1 && votes) return groups <= fit / 4;
+    share = least(groups, least(fit / unit * unit, units(most(wanted, workers))));
+    return true;
+  }
+
+  // Under this many multiply-adds, waking a thread costs more than it saves.
   static int useful_workers(const Job<C>& job) {
     const double entries = double(job.groups.size()) * C::L * job.I * job.p.J * job.H();
-    return entries < 1 << 15 ? 1 : job.p.workers;
+    return entries * (job.p.K + 8) < 1 << 19 ? 1 : job.p.workers;
   }
 
   // route(job, workspace) takes the job's groups through every pass, and returns the bytes it
@@ -114,7 +135,8 @@ struct Shares {
     });
     if (parts > 1 && weights) {
       const SumParts<C> sum{gradients, int(parts - 1)};
-      in_stretches(weights < 1 << 14 ? 1 : workers, weights, [&](Index e, int) { sum(job, e); });
+      in_stretches(weights < 1 << 16 ? 1 : workers, sum.steps(job),
+                   [&](Index n, int) { sum(job, n); });
     }
     return arena.used;
   }

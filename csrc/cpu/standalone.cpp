@@ -21,23 +21,27 @@ struct Numbers {
   using N = std::conditional_t<kDual, Dual<Plain>, Plain>;
 };
 
+// Where L vectors lie, from number `first` on.
+template <int L>
+CAPSULE_FN Cursor<L> vectors_from(const SquashProblem& p, Index first) {
+  Cursor<L> at;
+  at.valid = (1u << least<Index>(L, most<Index>(p.outer * p.inner - first, 0))) - 1;
+  Index outer = first / p.inner, inner = first % p.inner;
+  CAPSULE_UNROLL
+  for (int l = 0; l < L; ++l) {
+    at.offset[l] = outer * p.size * p.inner + inner;
+    if (++inner == p.inner) inner = 0, ++outer;
+  }
+  return at;
+}
+
 // Squashes B groups of L vectors at once, since a single one would mostly wait for its divisions.
 template <class C, int B>
-CAPSULE_KERNEL void squash_tile(const SquashProblem& p, Index first, Tile<typename C::N, B>* x) {
+CAPSULE_KERNEL void squash_tile(const SquashProblem& p, const Cursor<C::L> (&at)[B], Index shift,
+                                Tile<typename C::N, B>* x) {
   using N = typename C::N;
   using Tile = Tile<N, B>;
-  const Index vectors = p.outer * p.inner;
-  const Run run{0, p.inner, p.size};
-  Cursor<C::L> at[B];
-  Index outer = first / p.inner, inner = first % p.inner;
-  for (int b = 0; b < B; ++b) {
-    at[b].valid = (1u << least<Index>(C::L, most<Index>(vectors - first - b * C::L, 0))) - 1;
-    CAPSULE_UNROLL
-    for (int l = 0; l < C::L; ++l) {
-      at[b].offset[l] = outer * p.size * p.inner + inner;
-      if (++inner == p.inner) inner = 0, ++outer;
-    }
-  }
+  const Run run{shift, p.inner, p.size};
   auto read = [&](const View& view, Tile* to) {
     for (int b = 0; b < B; ++b)
       load_run<C>(view, at[b], run, [=](int h) -> N& { return to[h][b]; });
@@ -73,8 +77,18 @@ std::size_t squash_as(const SquashProblem& p, void* workspace) {
   Arena arena{workspace};
   Tile* scratch = arena.take<Tile>(workers * each);
   if (!workspace) return arena.used;
-  in_parallel(workers, tiles, [&](Index n, int worker) {
-    squash_tile<C>(p, n * B * C::L, scratch + worker * each);
+  constexpr Index kTile = B * C::L, kTilesInTask = 16;
+  in_parallel(workers, ceil_div(tiles, kTilesInTask), [&](Index task, int worker) {
+    const Range mine = Range{0, tiles}.piece(task, kTilesInTask);
+    Cursor<C::L> at[B];
+    for (Index n = mine.begin, shift = 0; n < mine.end; ++n, shift += kTile * p.size) {
+      // Along the last axis, each full tile lies like the one before.
+      if (n == mine.begin || p.inner > 1 || n == tiles - 1) {
+        for (int b = 0; b < B; ++b) at[b] = vectors_from<C::L>(p, n * kTile + b * C::L);
+        shift = 0;
+      }
+      squash_tile<C>(p, at, shift, scratch + worker * each);
+    }
   });
   return arena.used;
 }

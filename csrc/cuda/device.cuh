@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kBlock)
   for (Index task = blockIdx.x; task < plan.tasks(); task += gridDim.x) {
     const Range units = plan.units_of(task);
     for (Index unit = units.begin; unit < units.end; ++unit) {
-      adjoint_unit(job, scratch, plan.bundle(job, unit), plan.span(job, task, unit),
+      adjoint_unit(job, scratch, plan.bundle(unit), plan.span(job, task, unit),
                    plan.d_weights(job, task), unit == units.begin);
     }
   }

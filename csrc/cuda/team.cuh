@@ -136,6 +136,8 @@ struct Team {
     }
   }
 
+  CAPSULE_FN void parents_again(auto visit) { parents(visit); }
+
   CAPSULE_FN void save_sums() {
     if constexpr (kFixed) {
       parents([&](int j, auto own) {

@@ -6,10 +6,11 @@
 
 namespace capsule::CAPSULE_TARGET {
 
-// Fills d_votes for one parent, and returns that parent's part of the activations' gradient.
+// Fills d_votes for one parent, or with `adds` adds to them. Returns that parent's part of the
+// activations' gradient, less what the memo holds.
 template <class C>
-CAPSULE_KERNEL typename C::Tile vote_adjoint(const Pairs<C>& pairs, int j, auto votes,
-                                             auto d_votes) {
+CAPSULE_FN typename C::Tile vote_adjoint(const Pairs<C>& pairs, int j, auto votes, auto d_votes,
+                                         bool adds = false) {
   using Tile = typename C::Tile;
   const Job<C>& job = pairs.job;
   const Problem& p = job.p;
@@ -22,10 +23,16 @@ CAPSULE_KERNEL typename C::Tile vote_adjoint(const Pairs<C>& pairs, int j, auto 
   struct Pair {
     Tile w, d_score;
   };
+  auto recalled = [&](int t) {
+    const Tile* memo = pairs.memo(t) + 2 * j;
+    if (p.grad_logits.data && p.accumulate) d_logits = d_logits + memo[1];
+    return Pair{memo[0], memo[1]};
+  };
   auto pair = [&](int t) {
+    if (pairs.remembers(t)) return recalled(t);
     const bool to_logits = p.grad_logits.data && (t == 0 || p.accumulate);
     const bool scored = to_logits || (t > 0 && !p.detach_votes);
-    Tile c = pairs.coupling(t, j, votes, pairs.norm(t, j)), d_score = 0;
+    Tile c = pairs.coupling(t, pairs.score(t, j, votes), pairs.norm(t, j)), d_score = 0;
     if (scored || p.grad_activation.data) {
       Tile d_weight = pairs.d_weight(t, j, votes);
       d_activation = fma(c, d_weight, d_activation);
@@ -54,17 +61,23 @@ CAPSULE_KERNEL typename C::Tile vote_adjoint(const Pairs<C>& pairs, int j, auto 
 
   // The first three iterations share one trip through the entries, since stores are the limit.
   const int together = last >= 2 && !p.detach_votes ? 3 : 0;
-  Pair first{0, 0}, second{0, 0};
-  for (int t = job.last_sum_only() ? last : 0; t <= last; ++t) {
+  auto apply_three = [&](const Pair& a, const Pair& b, const Pair& c) {
+    apply(!adds, by_sum(0, a), by_score(1, b), by_sum(1, b), by_score(2, c), by_sum(2, c));
+  };
+  int t = job.last_sum_only() ? last : 0;
+  if (together && job.remembers()) {
+    const Pair first = pair(0), second = recalled(1);
+    apply_three(first, second, recalled(2));
+    t = together;
+  }
+  for (Pair first{0, 0}, second{0, 0}; t <= last; ++t) {
     const Pair now = pair(t);
     if (t < together) {
       if (t == 0) first = now;
       if (t == 1) second = now;
-      if (t < 2) continue;
-      apply(true, by_sum(0, first), by_score(1, second), by_sum(1, second), by_score(2, now),
-            by_sum(2, now));
+      if (t == 2) apply_three(first, second, now);
     } else if (t == (p.detach_votes ? last : 0)) {
-      apply(true, by_sum(t, now));
+      apply(!adds, by_sum(t, now));
     } else if (!p.detach_votes) {
       apply(false, by_score(t, now), by_sum(t, now));
     }
@@ -82,7 +95,7 @@ template <class C>
 struct AdjointPlan {
   using Scalar = typename C::Scalar;
   int types;  // weights at one position
-  int tiles, splits;
+  int tiles, repeats, splits;
   Index units, weights;
   Scalar* parts;  // [splits - 1, weights]; split 0 writes the result itself
   int position;
@@ -91,8 +104,10 @@ struct AdjointPlan {
   AdjointPlan(const Job<C>& job, Arena& arena, Index bundles, Index wanted_tasks) : position(0) {
     const Problem& p = job.p;
     types = least(p.T, p.C);
-    tiles = job.tiles_of(types);
-    units = bundles * (p.C / types);
+    // Tiles that mix the types all count as repeats of one.
+    tiles = job.mixes_types() ? 1 : job.tiles_of(types);
+    repeats = job.mixes_types() ? job.tiles_of(p.C) : p.C / types;
+    units = bundles * repeats;
     splits = least(units, ceil_div(wanted_tasks, tiles));
     weights = p.grad_weight.data ? job.weights : 0;
     parts = arena.take<Scalar>((splits - 1) * weights);
@@ -100,9 +115,10 @@ struct AdjointPlan {
 
   CAPSULE_HOST_FN Index tasks() const { return Index(tiles) * splits; }
   CAPSULE_FN Range units_of(Index task) const { return Range{0, units}.part(task / tiles, splits); }
-  CAPSULE_FN Index bundle(const Job<C>& job, Index unit) const { return unit / (job.p.C / types); }
+  CAPSULE_FN Index bundle(Index unit) const { return unit / repeats; }
   CAPSULE_FN Span span(const Job<C>& job, Index task, Index unit) const {
-    return job.span(position, unit % (job.p.C / types) * types, types, task % tiles);
+    if (job.mixes_types()) return job.span(position, 0, job.p.C, unit % repeats);
+    return job.span(position, unit % repeats * types, types, task % tiles);
   }
   CAPSULE_FN Scalar* d_weights(const Job<C>& job, Index task) const {
     Index split = task / tiles;
@@ -114,14 +130,20 @@ struct AdjointPlan {
 
 template <class C>
 struct SumParts {
-  const typename C::Scalar* parts;  // [count, weights]
+  using Scalar = typename C::Scalar;
+  static constexpr int kEach = C::kOnGpu ? 1 : 1024;  // weights in one step
+  const Scalar* parts;                                // [count, weights]
   int count;
 
-  CAPSULE_FN void operator()(const Job<C>& job, Index e) const {
-    auto* total = static_cast<typename C::Scalar*>(job.p.grad_weight.data);
-    auto sum = total[e];
-    for (int s = 0; s < count; ++s) sum += parts[s * job.weights + e];
-    total[e] = sum;
+  static Index steps(const Job<C>& job) { return ceil_div(job.weights, kEach); }
+
+  CAPSULE_FN void operator()(const Job<C>& job, Index step) const {
+    auto* total = static_cast<Scalar*>(job.p.grad_weight.data);
+    const Range mine = Range{0, job.weights}.piece(step, kEach);
+    for (int s = 0; s < count; ++s) {
+      CAPSULE_SIMD
+      for (Index e = mine.begin; e < mine.end; ++e) total[e] += parts[s * job.weights + e];
+    }
   }
 };
 

@@ -63,7 +63,14 @@ struct BackwardSweep {
   Half half;
 
   bool revisits(const Job<C>& job) const {
-    return half == Half::both && !job.over_children() && it.t;
+    return half != Half::normalise && !recalls(job) && it.t;
+  }
+  // The layer of the job's memo that holds `pair`, or -1.
+  CAPSULE_HOST_FN int memo_layer(const Job<C>& job) const {
+    return job.remembers() ? it.t - 1 : -1;
+  }
+  CAPSULE_HOST_FN bool recalls(const Job<C>& job) const {
+    return half == Half::gather && memo_layer(job) >= 0;
   }
 
   CAPSULE_FN void start(const Job<C>& job, auto pulls) const {
@@ -71,35 +78,60 @@ struct BackwardSweep {
   }
 
   CAPSULE_KERNEL void operator()(const Job<C>& job, auto& team, const Rows<C::L>& rows,
-                                 Span span) const {
+                                 const Span& span) const {
     Pairs<C> pairs(job, rows, span);
-    Source source(job, rows, span, team.stage(rows, span));
-    auto measure = [&](int j, auto own) {
-      source.make(j, own.votes);
-      own.pair[0] = pairs.coupling(it.t, j, own.votes, pairs.norm(it.t, j));
-      own.pair[1] = pairs.d_coupling(it.t, j, pairs.d_weight(it.t, j, own.votes));
-    };
-
-    const bool mean_known = job.over_children() || half == Half::gather;
-    Tile mean = 0;
-    if (!mean_known) {
-      team.parents([&](int j, auto own) {
-        measure(j, own);
-        mean = fma(own.pair[0], own.pair[1], mean);
-      });
-      mean = team.across(mean, Add{});
-      if (team.leads()) pairs.keep(job.means, it.t, 0, mean);
-    }
-    if (half == Half::normalise || it.first) return;
-
-    team.parents([&](int j, auto own) {
-      if (mean_known) {
-        measure(j, own);
-        mean = pairs.of_softmax(job.means, it.t, j, 0);
+    with_source(job, team, rows, span, [&](auto make) {
+      const bool recalled = recalls(job);
+      Tile mean = 0;
+      if (!recalled) {
+        team.parents([&](int j, auto own) {
+          make(j, own.votes);
+          own.pair[0] = pairs.score(it.t, j, own.votes);
+          own.pair[1] = pairs.d_weight(it.t, j, own.votes);
+        });
+        mean = couple(job, team, pairs);
       }
-      job.rule().pull(own.sums, job.kept(it.t - 1, rows.group, j),
-                      own.pair[0] * (own.pair[1] - mean), pairs.reader(own.votes));
+      if (half == Half::normalise || it.first) return;
+      if (half == Half::gather) mean = pairs.of_softmax(job.means, it.t, 0, 0);
+      team.parents_again([&](int j, auto own) {
+        if (recalled) make(j, own.votes);
+
+        const Tile c = own.pair[0];
+        const Tile d_score =
+            c *
+            (own.pair[1] - (job.over_children() ? pairs.of_softmax(job.means, it.t, j, 0) : mean));
+        if (job.remembers()) own.pair[0] = c * pairs.activation, own.pair[1] = d_score;
+        job.rule().pull(own.sums, job.kept(it.t - 1, rows.group, j), d_score,
+                        pairs.reader(own.votes));
+      });
     });
+  }
+
+  // Turns each pair's (score, d w) into (c, d c). Returns the mean, if it is this sweep's to find.
+  CAPSULE_FN Tile couple(const Job<C>& job, auto& team, const Pairs<C>& pairs) const {
+    if (job.over_children()) {
+      team.parents([&](int j, auto own) {
+        own.pair[0] = pairs.coupling(it.t, own.pair[0], pairs.norm(it.t, j));
+      });
+    } else {
+      const Norm<Tile> norm = pairs.norm(it.t, 0);
+      team.parents([&](int, auto own) { own.pair[0] = pairs.coupling(it.t, own.pair[0], norm); });
+    }
+    if (pairs.remembers(it.t) && job.p.grad_activation.data) {
+      Tile d_activation = 0;
+      team.parents(
+          [&](int, auto own) { d_activation = fma(own.pair[0], own.pair[1], d_activation); });
+      pairs.memo(it.t)[2 * job.p.J] = d_activation;
+    }
+    Tile mean = 0;
+    team.parents([&](int j, auto own) {
+      own.pair[1] = pairs.d_coupling(it.t, j, own.pair[1]);
+      mean = fma(own.pair[0], own.pair[1], mean);
+    });
+    if (job.over_children() || half == Half::gather) return mean;
+    mean = team.across(mean, Add{});
+    if (team.leads()) pairs.keep(job.means, it.t, 0, mean);
+    return mean;
   }
 };
 

@@ -3,7 +3,9 @@
 // A sweep is written for one tile of children. Its `team` is the workers that share the tile's
 // parents: one CPU thread, or the threads of a CUDA block. `team.parents(f)` calls f(j, own) for
 // each parent of this worker, with storage that lasts for the tile (`votes`, `pair`) or for the
-// sweep (`sums`); `team.across` reduces over the workers.
+// sweep (`sums`). `team.parents_again` may take them in another order, and `team.across` reduces
+// over the workers. Each step has a loop over the parents to
+// itself: a CPU overlaps short bodies, but waits out a long chain such as score, exp and add.
 #pragma once
 
 #include "engine/pairs.h"
@@ -17,6 +19,15 @@ struct Maximum {
   CAPSULE_FN auto operator()(const auto& a, const auto& b) const { return maximum(a, b); }
 };
 
+// Calls sweep(make), where make(j, votes) sees to it that a parent's votes are there.
+template <class C>
+CAPSULE_FN void with_source(const Job<C>& job, auto& team, const Rows<C::L>& rows, const Span& span,
+                            auto sweep) {
+  if (job.made_ahead()) return sweep([](int, auto) {});
+  const Source source(job, rows, span, team.stage(rows, span));
+  sweep([&](int j, auto votes) { source.make(j, votes); });
+}
+
 template <class C>
 struct ForwardSweep {
   using N = typename C::N;
@@ -28,7 +39,14 @@ struct ForwardSweep {
   static CAPSULE_FN N first_top(const Job<C>& job) { return job.p.leaky ? 0 : Pairs<C>::kLowest; }
 
   bool revisits(const Job<C>& job) const {
-    return half == Half::both && !job.over_children() && (it.t || job.p.logits.data);
+    return half != Half::normalise && !recalls(job) && (it.t || job.p.logits.data);
+  }
+  // The layer of the job's memo that holds `pair`, or -1.
+  CAPSULE_HOST_FN int memo_layer(const Job<C>& job) const {
+    return job.remembers() && half != Half::both && it.t ? 0 : -1;
+  }
+  CAPSULE_HOST_FN bool recalls(const Job<C>& job) const {
+    return half == Half::gather && memo_layer(job) >= 0;
   }
 
   CAPSULE_FN void start(const Job<C>& job, auto sums) const {
@@ -38,75 +56,96 @@ struct ForwardSweep {
   }
 
   CAPSULE_KERNEL void operator()(const Job<C>& job, auto& team, const Rows<C::L>& rows,
-                                 Span span) const {
+                                 const Span& span) const {
     Pairs<C> pairs(job, rows, span);
-    Source source(job, rows, span, team.stage(rows, span));
-    if (job.over_children()) {
-      over_children(job, team, pairs, source);
-    } else {
-      over_parents(job, team, pairs, source);
-    }
-  }
+    with_source(job, team, rows, span, [&](auto make) {
+      const bool scored = !pairs.flat(it.t) && !recalls(job);
+      if (scored) {
+        team.parents([&](int j, auto own) {
+          make(j, own.votes);
+          own.pair[0] = pairs.score(it.t, j, own.votes);
+        });
+      }
+      // From here on a coupling is pair[0] * scale, or if the scores are flat the scale alone.
+      const Tile scale =
+          job.over_children() ? over_children(job, team, pairs) : over_parents(job, team, pairs);
+      if (half == Half::normalise) return;
+      const Tile gain = scale * pairs.activation;
+      const bool flat = pairs.flat(it.t);
+      team.parents_again([&](int j, auto own) {
+        if (!scored) make(j, own.votes);
 
-  CAPSULE_FN void over_parents(const Job<C>& job, auto& team, const Pairs<C>& pairs,
-                               const auto& source) const {
-    const Problem& p = job.p;
-    const bool flat = pairs.flat(it.t);
-    Norm<Tile> norm;
-    if (half == Half::gather) {
-      norm = pairs.norm(it.t, 0);
-    } else if (flat) {
-      norm = {0, p.initial_coupling < 0 ? N(1) / N(p.J + p.leaky) : N(p.initial_coupling)};
-    } else {
-      Tile top = first_top(job), total = 0;
-      team.parents([&](int j, auto own) {
-        source.make(j, own.votes);
-        own.pair[0] = pairs.score(it.t, j, own.votes);
-        top = maximum(top, own.pair[0]);
+        job.rule().add(own.sums, flat ? gain : own.pair[0] * gain,
+                       pairs.reader(own.votes, it.last));
       });
-      top = team.across(top, Maximum{});
-      team.parents([&](int, auto own) {
-        own.pair[0] = exp(own.pair[0] - top);
-        total = total + own.pair[0];
-      });
-      total = team.across(total, Add{});
-      norm = {top, inverse_or_zero(p.leaky ? total + exp(-top) : total)};
-    }
-    if (half != Half::gather && team.leads()) {
-      pairs.keep(job.norms, it.t, 0, norm.top);
-      pairs.keep(job.norms, it.t, 1, norm.inverse);
-    }
-    if (half == Half::normalise) return;
-
-    const bool scored = half == Half::both && !flat;
-    team.parents([&](int j, auto own) {
-      if (!scored) source.make(j, own.votes);
-      Tile c = scored ? own.pair[0] * norm.inverse : pairs.coupling(it.t, j, own.votes, norm);
-      job.rule().add(own.sums, c * pairs.activation, pairs.reader(own.votes, it.last));
-      if (it.last && p.couplings.data) pairs.store_couplings(j, c);
+      if (it.last && job.p.couplings.data && !job.over_children()) {
+        team.parents(
+            [&](int j, auto own) { pairs.store_couplings(j, flat ? scale : own.pair[0] * scale); });
+      }
     });
   }
 
-  // An online softmax: the sums are in units of exp(the largest score so far).
-  CAPSULE_FN void over_children(const Job<C>& job, auto& team, const Pairs<C>& pairs,
-                                const auto& source) const {
+  CAPSULE_FN Tile over_parents(const Job<C>& job, auto& team, const Pairs<C>& pairs) const {
+    const Problem& p = job.p;
+    const bool flat = pairs.flat(it.t);
+    // The top that the odds in the memo are relative to.
+    auto own_top = [&]() -> Tile& { return job.memo_of(0, pairs.rows.group, pairs.span)[2 * p.J]; };
+    Norm<Tile> norm{0, 0};
+    if (half == Half::gather) {
+      norm = pairs.norm(it.t, 0);
+      if (recalls(job))
+        return pairs.each_child(
+            [&, c = pairs.coupling(it.t, own_top(), norm)](int b) { return c[b]; });
+    } else if (flat) {
+      norm.inverse = job.uniform;
+    } else {
+      norm.top = first_top(job);
+      team.parents([&](int, auto own) { norm.top = maximum(norm.top, own.pair[0]); });
+      norm.top = team.across(norm.top, Maximum{});
+    }
+    Tile total = 0;
+    if (!flat) {
+      team.parents([&](int, auto own) {
+        own.pair[0] = exp(own.pair[0] - norm.top);
+        total = total + own.pair[0];
+      });
+    }
+    if (half == Half::gather) return norm.inverse;
+    if (!flat) {
+      total = team.across(total, Add{});
+      norm.inverse = inverse_or_zero(p.leaky ? total + exp(-norm.top) : total);
+    }
+    if (const int layer = it.t - job.first_norm(); layer >= 0 && team.leads()) {
+      pairs.keep(job.norms, layer, 0, norm.top);
+      pairs.keep(job.norms, layer, 1, norm.inverse);
+    }
+    if (memo_layer(job) >= 0) own_top() = norm.top;
+    return norm.inverse;
+  }
+
+  // An online softmax: the sums are in units of exp(top). The top moves only when a score passes
+  // it by kSlack, which is seldom, and each row's by itself.
+  CAPSULE_FN Tile over_children(const Job<C>& job, auto& team, const Pairs<C>& pairs) const {
+    constexpr double kSlack = 4;
     const int fields = job.sum_fields(job.H());
+    const bool flat = pairs.flat(it.t);
+    const Tile level = flat ? pairs.score(0, 0, (Tile*)nullptr) : Tile(0);
+    const Tile present = if_less(level, 0, 0, 1);
     team.parents([&](int j, auto own) {
-      source.make(j, own.votes);
       N &top = own.sums[fields - 2], &total = own.sums[fields - 1];
-      Tile score = pairs.score(it.t, j, own.votes);
-      N higher = largest(score, top);
-      if (any_less(top, higher)) {
-        N fade = exp(top - higher);
+      const Tile score = flat ? level : own.pair[0];
+      const N highest = largest(score, top), limit = top + N(kSlack);
+      if (any_less(limit, highest)) {
+        const N higher = if_less(limit, highest, highest, top), fade = exp(top - higher);
         CAPSULE_EACH (f, fields - 2) own.sums[f] = own.sums[f] * fade;
         total = total * fade;
         top = higher;
       }
-      Tile odds = exp(score - higher);
-      total = sum(odds, total);
-      job.rule().add(own.sums, odds * pairs.activation, pairs.reader(own.votes, it.last));
       if (it.last && job.p.couplings.data) pairs.store_couplings(j, score);  // Finish normalises
+      own.pair[0] = flat ? present : exp(score - top);
+      total = sum(own.pair[0], total);
     });
+    return present;
   }
 };
 

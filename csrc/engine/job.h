@@ -64,8 +64,9 @@ struct Job {
 
   Problem p;
   int I;
-  Index weights;  // their count
-  Range groups;   // all of them, or one thread's share
+  Index weights;               // their count
+  typename C::Scalar uniform;  // a coupling, where the scores are all 0
+  Range groups;                // all of them, or one thread's share
 
   // Saved by forward, with a layer for each iteration:
   Table<C> kept;   // the rule's state of each parent
@@ -79,31 +80,38 @@ struct Job {
 
   // Only a CPU sets these; see cpu/shares.h and cpu/fold.h.
   static constexpr bool kFolds = !C::kOnGpu && !Shape::kFixed;
-  bool stored = false;              // the votes are made once, and wait in `votes`
-  bool folded = false;              // the lanes of a group are children of one row
-  bool continues = false;           // earlier groups have begun the weights' gradient
-  unsigned absent = 0;              // the lanes that the last folded child lacks
-  typename C::Tile* votes;          // [groups, tiles, (J, H) and then the J logits]
-  Index first_stored, stored_step;  // the first group, and the distance between two
+  bool stored = false;           // the votes are made once, and wait in `votes`
+  bool remembered = false;       // a sweep leaves two numbers a pair in `memo`, for the later ones
+  bool folded = false;           // the lanes of a group are children of one row
+  bool continues = false;        // earlier groups have begun the weights' gradient
+  unsigned absent = 0;           // the lanes that the last folded child lacks
+  typename C::Tile* votes;       // [groups, tiles, (J, H) and then the J logits]
+  typename C::Tile* memo;        // [layers, groups, tiles, (J, 2) and then one of each child]
+  const Rows<C::L>* all_rows;    // [groups]
+  Range held;                    // the groups of those three
+  Index stored_step, memo_step;  // from one group to the next
 
   Job(const Problem& problem, Range groups)
       : p(problem),
         I(p.kernel[0] * p.kernel[1] * p.C),
-        weights(Index(p.T) * p.J * p.K * p.D),
+        weights(Index(p.T) * voters() * p.K * p.D),
+        uniform(p.initial_coupling < 0 ? 1. / (p.J + p.leaky) : p.initial_coupling),
         groups(groups) {}
 
   void reserve(Arena& arena, int child_splits, bool backward) {
     Arena saved{p.saved}, &home = p.saved ? saved : arena;
-    const Range held = p.saved ? all_groups<C>(p) : groups;
-    kept = {home, p.iterations, held, p.J, size(Algorithm::kKept)};
-    norms = {home, p.iterations, held, softmaxes(), 2};
+    const Range rows = p.saved ? all_groups<C>(p) : groups;
+    kept = {home, p.iterations, rows, p.J, size(Algorithm::kKept)};
+    norms = {home, p.iterations - first_norm(), rows, softmaxes(), 2};
     if (saved.used > p.saved_bytes) refuse("the saved state is too small for this problem");
     splits = child_splits;
     sums = {arena, splits + is_folded(), groups, p.J, sum_fields(H())};
     slopes = {arena, backward ? p.iterations : 0, groups, p.J, size(Algorithm::kSlopes)};
     means = {arena, backward ? p.iterations : 0, groups, softmaxes(), 1};
-    votes = arena.take<typename C::Tile>(stores() ? groups.size() * stored_in_group() : 0);
-    first_stored = groups.begin, stored_step = stored_in_group();
+    held = groups, stored_step = stored_in_group(), memo_step = memo_in_group();
+    votes = arena.take<typename C::Tile>(stores() * groups.size() * stored_step);
+    memo = arena.take<typename C::Tile>(remembers() * memo_layers(backward) * groups.size() *
+                                        memo_step);
   }
 
   static CAPSULE_HOST_FN constexpr int sum_fields(int H) {
@@ -119,7 +127,15 @@ struct Job {
     return Algorithm::kLinear && p.over == Over::children;
   }
   CAPSULE_HOST_FN int softmaxes() const { return over_children() ? p.J : I; }
+  // The iteration of the first layer of `norms`. Before it, every coupling is `uniform`.
+  CAPSULE_HOST_FN int first_norm() const { return p.over == Over::parents && !p.logits.data; }
   CAPSULE_HOST_FN bool stores() const { return !C::kOnGpu && stored; }
+  CAPSULE_HOST_FN bool remembers() const { return !C::kOnGpu && remembered; }
+  CAPSULE_HOST_FN bool holds_tiles() const { return stores() || remembers(); }
+  // Whether a CPU's VectorSource makes the votes, and so whether they are made before a sweep asks.
+  CAPSULE_HOST_FN bool vectors() const { return kFolds && p.P == 1 && p.weight.data && !folded; }
+  CAPSULE_HOST_FN bool made_ahead() const { return stores() || vectors(); }
+  CAPSULE_HOST_FN int voters() const { return p.shared_votes ? 1 : p.J; }  // votes of a child
   CAPSULE_HOST_FN bool is_folded() const { return kFolds && folded; }
   CAPSULE_FN typename C::Rule rule() const { return {p, H()}; }
 
@@ -129,11 +145,39 @@ struct Job {
            !(p.grad_logits.data || p.grad_activation.data || p.grad_parameters.data);
   }
 
-  CAPSULE_HOST_FN Index stored_in_tile() const { return Index(p.J) * (H() + !!p.logits.data); }
-  // Odd, so that the groups' votes spread over the cache's sets.
+  const Rows<C::L>& rows(Index group) const { return all_rows[group - held.begin]; }
+
+  // A linear rule's gradient of a vote is made of its parent's state and the pair's two numbers.
+  bool adjoint_reads_votes() const {
+    if (!Algorithm::kLinear || p.grad_activation.data || p.grad_logits.data) return true;
+    return last_sum_only() ? p.iterations > 1 : p.cosine || (!remembers() && p.iterations > 1);
+  }
+
+  // Steps between groups are odd, so that the groups spread over a cache's sets.
+  CAPSULE_HOST_FN Index children_in_tile() const { return Index(C::B) * E() | 1; }
+  CAPSULE_HOST_FN Index stored_in_tile() const {
+    return Index(voters()) * H() + (p.logits.data ? p.J : 0);
+  }
   CAPSULE_HOST_FN Index stored_in_group() const { return tiles() * stored_in_tile() | 1; }
-  CAPSULE_FN typename C::Tile* stored_votes(Index group, Span span) const {
-    return votes + (group - first_stored) * stored_step + span.tile * stored_in_tile();
+  CAPSULE_FN typename C::Tile* stored_votes(Index group, const Span& span) const {
+    return votes + (group - held.begin) * stored_step + span.tile * stored_in_tile();
+  }
+
+  // Backward has a layer for each iteration but the first. Forward needs one across windows.
+  int memo_layers(bool backward) const {
+    return backward && !last_sum_only() ? p.iterations - 1
+                                        : p.over == Over::windows && p.iterations > 1;
+  }
+  CAPSULE_HOST_FN Index memo_in_group() const { return tiles() * (2 * Index(p.J) + 1) | 1; }
+  CAPSULE_FN typename C::Tile* memo_of(int layer, Index group, const Span& span) const {
+    return memo + (layer * held.size() + group - held.begin) * memo_step +
+           span.tile * (2 * Index(p.J) + 1);
+  }
+
+  // What backward reads of one group's parents.
+  Index bytes_of_parents() const {
+    return Index(p.iterations) * p.J * (size(Algorithm::kKept) + size(Algorithm::kSlopes)) *
+           sizeof(typename C::N);
   }
 
   // A last child that lacks some lanes has a tile of its own.
@@ -141,18 +185,25 @@ struct Job {
   CAPSULE_HOST_FN int tiles_of(int count) const {
     return (count - ragged() + C::B - 1) / C::B + ragged();
   }
-  // A sweep's tiles start anew after this many children. Stored ones must be the last sweep's.
-  CAPSULE_HOST_FN int period() const { return stores() ? least(p.T, p.C) : p.C; }
+  // The last sweep's tiles hold each type once at most, unless that would leave them too empty and
+  // the source allows more.
+  CAPSULE_HOST_FN bool few_types() const { return p.T < least(p.C, 3 * C::B) && p.T % C::B; }
+  CAPSULE_HOST_FN bool mixes_types() const { return vectors() && few_types(); }
+  // A sweep's tiles start anew after this many children. Held ones must be the last sweep's.
+  CAPSULE_HOST_FN int period() const {
+    return holds_tiles() && !mixes_types() ? least(p.T, p.C) : p.C;
+  }
   CAPSULE_HOST_FN int tiles() const { return I / period() * tiles_of(period()); }
   CAPSULE_FN Span tile(int n) const {
-    const int each = tiles_of(period()), repeats = stores() ? p.C / period() : 1, run = n / each;
+    const int each = tiles_of(period()), repeats = holds_tiles() ? p.C / period() : 1,
+              run = n / each;
     return span(run / repeats, run % repeats * period(), period(), n % each);
   }
   // The n-th tile of the `count` children at a position that begin with `channel`.
   CAPSULE_FN Span span(int position, int channel, int count, int n) const {
     const int whole = count - ragged(), skipped = ragged() ? least(n * C::B, whole) : n * C::B;
     const bool lacking = ragged() && skipped == whole;
-    const int number = stores() ? (position * p.C + channel) / count * tiles_of(count) + n : 0;
+    const int number = holds_tiles() ? (position * p.C + channel) / count * tiles_of(count) + n : 0;
     channel += skipped;
     return {position / p.kernel[1],
             position % p.kernel[1],

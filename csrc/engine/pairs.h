@@ -25,7 +25,7 @@ struct Pairs {
   Span span;
   Tile activation;
 
-  CAPSULE_FN Pairs(const Job<C>& job, const Rows<C::L>& rows, Span span)
+  CAPSULE_FN Pairs(const Job<C>& job, const Rows<C::L>& rows, const Span& span)
       : job(job), rows(rows), span(span) {
     const View& view = job.p.activation;
     if (view.data) {
@@ -61,7 +61,9 @@ struct Pairs {
   }
 
   CAPSULE_FN Norm<Tile> norm(int t, int j) const {
-    return {of_softmax(job.norms, t, j, 0), of_softmax(job.norms, t, j, 1)};
+    const int layer = t - job.first_norm();
+    if (layer < 0) return {0, job.uniform};
+    return {of_softmax(job.norms, layer, j, 0), of_softmax(job.norms, layer, j, 1)};
   }
 
   // The votes as a rule reads them. Detached ones have no tangent, except in the last sum.
@@ -84,8 +86,9 @@ struct Pairs {
     const Problem& p = job.p;
     Tile score = t ? job.rule().score(job.kept(t - 1, rows.group, j), reader(votes)) : Tile(0);
     if (p.logits.data) {
-      Tile logits = job.stores() ? job.stored_votes(rows.group, span)[Index(p.J) * job.H() + j]
-                                 : load_logits(j);
+      Tile logits = job.stores()
+                        ? job.stored_votes(rows.group, span)[Index(job.voters()) * job.H() + j]
+                        : load_logits(j);
       // Agreements that replace the logits leave only the removals.
       score = score + (t && !p.accumulate ? if_less(logits, kLowest, logits, 0) : logits);
     }
@@ -101,9 +104,14 @@ struct Pairs {
     return score;
   }
 
-  CAPSULE_FN Tile coupling(int t, int j, auto votes, const Norm<Tile>& norm) const {
-    return flat(t) ? norm.inverse : exp(score(t, j, votes) - norm.top) * norm.inverse;
+  CAPSULE_FN Tile coupling(int t, const Tile& score, const Norm<Tile>& norm) const {
+    return flat(t) ? norm.inverse : exp(score - norm.top) * norm.inverse;
   }
+
+  // Whether the backward sweep of iteration t leaves a memo: (w, d score) for each parent, and then
+  // its part of the activations' gradient.
+  CAPSULE_FN bool remembers(int t) const { return job.remembers() && t && !job.last_sum_only(); }
+  CAPSULE_FN Tile* memo(int t) const { return job.memo_of(t - 1, rows.group, span); }
 
   // The gradient of w = coupling * activation.
   CAPSULE_FN Tile d_weight(int t, int j, auto votes) const {

@@ -50,7 +50,7 @@ void adjoint(const Job<C>& job, const auto& device) {
   const AdjointPlan<C>& plan = device.plan;
   device.adjoint();
   if (plan.splits > 1 && plan.weights) {
-    device.each(plan.weights, SumParts<C>{plan.parts, plan.splits - 1});
+    device.each(SumParts<C>::steps(job), SumParts<C>{plan.parts, plan.splits - 1});
   }
 }
 

@@ -12,7 +12,7 @@ struct Span {
   int first;        // and among the I in a window
   int count;        // the rest of the tile holds zero votes with zero activation,
   unsigned absent;  // and so do these lanes, at the end of a folded row
-  int tile;         // its number among the stored ones
+  int tile;         // its number among the held ones
 };
 
 // Each lane's offset in one tensor. A lane that is not `valid` reads 0 and is never written.

@@ -6,12 +6,6 @@
 
 namespace capsule::CAPSULE_TARGET {
 
-// The rows that multiply one matrix, and how far apart they lie among the children and the votes.
-struct Stack {
-  int rows;
-  Index child, vote;
-};
-
 // `children` is the tile's [B, P*K], which the sweep has copied out of the caller's tensor.
 template <class C, class Children>
 struct Source {
@@ -26,7 +20,7 @@ struct Source {
   int types[C::B];  // which weights each child uses
   Cursor<C::L> given;
 
-  CAPSULE_FN Source(const Job<C>& job, const Rows<C::L>& rows, Span span, Children children)
+  CAPSULE_FN Source(const Job<C>& job, const Rows<C::L>& rows, const Span& span, Children children)
       : job(job), span(span) {
     const Problem& p = job.p;
     move_to(rows, children);
@@ -52,63 +46,49 @@ struct Source {
   static constexpr bool kTwoLayouts = Shape::kFixed && !C::kOnGpu;
   CAPSULE_FN bool by_columns() const { return kTwoLayouts && job.p.weight.stride[3] != 1; }
 
-  struct FixedStack {
-    static constexpr int rows = Shape::kP, child = Shape::kK, vote = Shape::kD;
-  };
-  CAPSULE_FN auto pose() const {
-    if constexpr (Shape::kFixed) {
-      return FixedStack{};
-    } else {
-      return Stack{job.p.P, job.p.K, job.p.D};
-    }
-  }
-
-  // Stored votes are there already.
   CAPSULE_FN void make(int j, auto votes) const {
-    if (job.stores()) return;
-    job.given_votes() ? load_given(j, votes) : multiply(j, votes, pose());
+    job.given_votes() ? load_given(j, votes) : multiply(j, votes);
     if (job.p.coordinates.data) add_coordinates(votes);
   }
 
   // Adds one parent's part to d_children [B, P*K], or writes out the given votes' gradient.
   CAPSULE_FN void take_back(const Rows<C::L>& rows, int j, auto d_votes, auto d_children) const {
-    job.given_votes() ? store_given(rows, j, d_votes)
-                      : multiply_back(j, d_votes, d_children, pose());
+    job.given_votes() ? store_given(rows, j, d_votes) : multiply_back(j, d_votes, d_children);
   }
 
-  CAPSULE_FN void multiply(int j, auto votes, auto stack) const {
-    by_columns() ? multiply<kTwoLayouts>(j, votes, stack) : multiply<false>(j, votes, stack);
+  CAPSULE_FN void multiply(int j, auto votes) const {
+    by_columns() ? multiply<kTwoLayouts>(j, votes) : multiply<false>(j, votes);
   }
 
-  CAPSULE_FN void multiply_back(int j, auto d_votes, auto d_children, auto stack) const {
-    by_columns() ? multiply_back<kTwoLayouts>(j, d_votes, d_children, stack)
-                 : multiply_back<false>(j, d_votes, d_children, stack);
+  CAPSULE_FN void multiply_back(int j, auto d_votes, auto d_children) const {
+    by_columns() ? multiply_back<kTwoLayouts>(j, d_votes, d_children)
+                 : multiply_back<false>(j, d_votes, d_children);
   }
 
   template <bool ByColumns>
-  CAPSULE_KERNEL void multiply(int j, auto votes, auto stack) const {
+  CAPSULE_KERNEL void multiply(int j, auto votes) const {
     CAPSULE_EACH (b, C::B) {
       auto child = children + b * job.E();
       with_matrix<ByColumns>(b, j, [&](auto w) {
         product<C>(
-            stack.rows, Shape::D(job.p), Shape::K(job.p),
-            [&](int r, int k) { return child[r * stack.child + k]; }, w,
-            [&](int r, int d, N x) { votes[r * stack.vote + d][b] = x; });
+            Shape::P(job.p), Shape::D(job.p), Shape::K(job.p),
+            [&](int r, int k) { return child[r * Shape::K(job.p) + k]; }, w,
+            [&](int r, int d, N x) { votes[r * Shape::D(job.p) + d][b] = x; });
       });
     }
   }
 
   template <bool ByColumns>
-  CAPSULE_KERNEL void multiply_back(int j, auto d_votes, auto d_children, auto stack) const {
+  CAPSULE_KERNEL void multiply_back(int j, auto d_votes, auto d_children) const {
     CAPSULE_EACH (b, C::B) {
       auto d_child = d_children + b * job.E();
       with_matrix<ByColumns>(b, j, [&](auto w) {
         product<C>(
-            stack.rows, Shape::K(job.p), Shape::D(job.p),
-            [&](int r, int d) { return d_votes[r * stack.vote + d][b]; },
+            Shape::P(job.p), Shape::K(job.p), Shape::D(job.p),
+            [&](int r, int d) { return d_votes[r * Shape::D(job.p) + d][b]; },
             [&](int d, int k) { return w(k, d); },
             [&](int r, int k, N x) {
-              Plain& sum = d_child[r * stack.child + k];
+              Plain& sum = d_child[r * Shape::K(job.p) + k];
               sum = sum + result(x);
             });
       });

@@ -36,7 +36,7 @@ struct Tile {
   friend CAPSULE_FN Tile fma(In x, In y, In z) { CAPSULE_MAP(fma(x[b], y[b], z[b])); }
   friend CAPSULE_FN Tile sqrt(In x) { CAPSULE_MAP(sqrt(x[b])); }
   friend CAPSULE_FN Tile held(In x) { CAPSULE_MAP(held(x[b])); }
-  friend CAPSULE_FN Tile exp(In x) { CAPSULE_MAP(exp(x[b])); }
+
   friend CAPSULE_FN Tile maximum(In x, In y) { CAPSULE_MAP(maximum(x[b], y[b])); }
   friend CAPSULE_FN Tile if_less(In p, In q, In x, In y) {
     CAPSULE_MAP(if_less(p[b], q[b], x[b], y[b]));
@@ -55,12 +55,19 @@ struct Tile {
     for (int b = 0; b < B; ++b) start = fma(x[b], y[b], start);
     return start;
   }
+  friend CAPSULE_FN bool any_less(In x, In y) { return any_less(N(0), largest(y - x, N(0))); }
   friend CAPSULE_FN N largest(In x, N start) {
     CAPSULE_UNROLL
     for (int b = 0; b < B; ++b) start = maximum(start, x[b]);
     return start;
   }
 };
+
+// A template, so that a device can overload it.
+template <class N, int B>
+CAPSULE_FN Tile<N, B> exp(const Tile<N, B>& x) {
+  return Tile<N, B>::of([&](int b) { return exp(x[b]); });
+}
 
 // Chains step(h, total) over the entries of a vote. Two chains halve the wait for each other's
 // multiply-adds.

@@ -31,7 +31,7 @@ struct Dynamic::Rule {
   CAPSULE_FN Tile score(auto before, auto vote) const {
     auto query = before + H;
     Tile agreement = dot_with(query, vote);
-    return p.cosine ? agreement * normalising<Tile>(H, vote).gain : agreement;
+    return p.cosine ? agreement * normalising<Tile>(H, vote).factor() : agreement;
   }
 
   CAPSULE_FN void add(auto sums, Tile w, auto vote) const {
@@ -44,8 +44,8 @@ struct Dynamic::Rule {
 
   CAPSULE_FN void finish(Iteration it, auto sums, auto bias, auto before, auto kept) const {
     auto query = kept + H;
-    auto s = [&](int h) { return kept[h] + bias(h); };
-    CAPSULE_EACH (h, H) kept[h] = sums[h];
+    auto s = [&](int h) { return sums[h]; };
+    CAPSULE_EACH (h, H) kept[h] = sums[h], sums[h] = sums[h] + bias(h);
     Scaling<N> squash = scaling(it, s);
     CAPSULE_EACH (h, H) {
       N v = sums[h] = squash(s(h));
@@ -56,8 +56,9 @@ struct Dynamic::Rule {
   CAPSULE_FN void finish_adjoint(Iteration it, auto pulls, auto bias, auto kept, auto after,
                                  auto slopes) const {
     auto d_sum = slopes + H, d_query = slopes + 2 * H;
-    auto s = [&](int h) { return kept[h] + bias(h); };
+    auto s = [&](int h) { return d_sum[h]; };  // each entry lasts until its gradient replaces it
     CAPSULE_EACH (h, H) {
+      d_sum[h] = kept[h] + bias(h);
       if (!it.last && p.accumulate) pulls[h] = pulls[h] + after[2 * H + h];
       d_query[h] = it.last ? N(0) : pulls[h];
     }
@@ -78,7 +79,7 @@ struct Dynamic::Rule {
   }
 
   CAPSULE_FN void pull(auto pulls, auto /*before*/, Tile d_score, auto vote) const {
-    add(pulls, p.cosine ? d_score * normalising<Tile>(H, vote).gain : d_score, vote);
+    add(pulls, p.cosine ? d_score * normalising<Tile>(H, vote).factor() : d_score, vote);
   }
 
   CAPSULE_FN auto add_adjoint(auto /*kept*/, auto slopes, Tile w) const {
@@ -87,14 +88,15 @@ struct Dynamic::Rule {
 
   CAPSULE_FN auto score_adjoint(auto before, Tile d_score, auto vote) const {
     auto query = before + H;
-    Tile stretch = 0;  // a cosine's gradient has a part along the vote
+    Tile stretch = 0, shrink = 0;  // a cosine's gradient has a part along the vote
     if (p.cosine) {
-      Scaling<Tile> unit = normalising<Tile>(H, vote);
-      stretch = d_score * unit.slope * dot_with(query, vote);
-      d_score = d_score * unit.gain;
+      const Scaling<Tile> unit = normalising<Tile>(H, vote);
+      shrink = unit.shrink;
+      stretch = d_score * shrink * (unit.slope * (dot_with(query, vote) * shrink));
+      d_score = d_score * unit.factor();
     }
     return [=, cosine = p.cosine](int h, Tile v, Tile d_vote) {
-      return fma(d_score, query[h], cosine ? fma(stretch, v, d_vote) : d_vote);
+      return fma(d_score, query[h], cosine ? fma(stretch, v * shrink, d_vote) : d_vote);
     };
   }
 

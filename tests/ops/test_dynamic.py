@@ -116,13 +116,13 @@ def test_one_gradient_alone(backend, name, detach):
 @AXES
 @pytest.mark.parametrize("options", OPTIONS[:6] + OPTIONS[7:11], ids=str)
 @pytest.mark.parametrize("backend", ["baseline"], indirect=True)
-def test_shared_weights_take_no_kernel(backend, monkeypatch, over, options):
+def test_shared_weights_take_a_kernel_only_for_one_matrix(backend, monkeypatch, over, options):
     monkeypatch.setattr(algebra, "_FEW_VOTES", 0)
     for inputs in dynamic_inputs(I=53, T=1), dynamic_inputs(I=53, T=1, extras=EXTRAS):
         check(backend, "dynamic_routing", inputs | options | {"softmax_over": over}, passes=())
         assert not EVERY_PASS & set(backend.ran)
     shared = dynamic_inputs(I=53, T=1, J=1) | {"logits": torch.randn(53, 4), "softmax_over": over}
-    check(backend, "dynamic_routing", shared | options, passes=())
+    check(backend, "dynamic_routing", shared | options)
 
 
 @pytest.mark.parametrize("extras", [(), ("bias", "activation", "mask")], ids=["bare", "extras"])
@@ -188,6 +188,7 @@ def test_shared_weights_take_each_way(backend, monkeypatch, way, over, one_matri
     inputs["mask"][3] = False
     inputs["logits"] = inputs["logits"][0]
     inputs["weight"] = inputs["weight"][:, : 1 if one_matrix else 3]
+    monkeypatch.setattr(algebra, "_kernel_shares_votes", lambda *_: False)  # as on a GPU
     if way != "stored votes":
         monkeypatch.setattr(algebra, "_FEW_VOTES", 0)
     if "slices" in way:
@@ -195,3 +196,12 @@ def test_shared_weights_take_each_way(backend, monkeypatch, way, over, one_matri
     inputs |= options | {"softmax_over": over, "return_couplings": True}
     check(backend, "dynamic_routing", inputs, passes=EVERY_PASS if way == "stored votes" else ())
     assert ("forward" in backend.ran) == (way == "stored votes")
+
+
+@AXES
+@pytest.mark.parametrize("types", [1, 3, 9])
+@pytest.mark.parametrize("options", OPTIONS[:6], ids=str)
+def test_one_vote_for_every_parent(backend, over, types, options):
+    inputs = dynamic_inputs((11,), 9, 4, 3, 5, T=types, extras=EXTRAS)
+    inputs["weight"] = inputs["weight"][:, :1]
+    check(backend, "dynamic_routing", inputs | options | {"softmax_over": over})

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import capsule_ops
+from capsule_ops.functional import algebra
 from capsule_ops.kernels import backends
 
 from .contract import check, conv_inputs, dynamic_inputs, em_inputs
@@ -15,7 +16,10 @@ from .contract import check, conv_inputs, dynamic_inputs, em_inputs
 cpus = pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512"], indirect=True)
 # From no stored votes, through a few groups' at a time, to all.
 machines = st.fixed_dictionaries(
-    {"workers": st.integers(1, 4), "room": st.sampled_from([0, 1 << 16, 1 << 19, 24 << 20])}
+    {
+        "workers": st.integers(1, 4),
+        "room": st.sampled_from([0, 1 << 16, 1 << 19, 1 << 21, 24 << 20]),
+    }
 )
 
 
@@ -39,21 +43,25 @@ def layouts(names):
 def check_on(machine, backend, name, arguments, prepare=None, constant=()):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backends, "cpu", dataclasses.replace(backend.kernels, **machine))
+        patch.setattr(algebra, "shortcut", lambda *_: None)
         check(backend, name, arguments, prepare=prepare, constant=constant)
 
 
 @st.composite
 def dynamic_cases(draw, rows, children):
     I = draw(children)
-    T = draw(st.sampled_from([T for T in range(2, I + 1) if I % T == 0] + [I] * 3))
-    K, D = draw(st.just((8, 16)) | st.tuples(st.integers(1, 19), st.integers(1, 19)))
+    T = draw(st.sampled_from([T for T in range(1, I + 1) if I % T == 0] + [I] * 3))
+    K, D = draw(st.just((8, 16)) | st.tuples(st.integers(1, 19), st.integers(2, 27)))
     extras = draw(st.sets(st.sampled_from(["bias", "logits", "activation", "mask"])))
     given = draw(st.sampled_from([False, False, True]))
     inputs = dynamic_inputs(draw(rows), I, draw(st.integers(2, 5)), K, D, T, given, sorted(extras))
+    if "logits" in extras and not given and draw(st.booleans()):
+        inputs["weight"] = inputs["weight"][:, :1]
     flags = ["leaky", "detach_votes", "return_couplings"]
     return inputs | {
         "softmax_over": draw(st.sampled_from(["parents", "children"])),
-        "iterations": draw(st.integers(2, 4)),
+        "iterations": draw(st.integers(2, 5)),
+        "agreement": draw(st.sampled_from(["dot", "dot", "cosine"])),
         **dict.fromkeys(draw(st.sets(st.sampled_from(flags))), True),
     }
 
@@ -102,7 +110,7 @@ def test_em_folds_and_shares(backend, machine, rows, children, sizes, given, pre
     machine=machines,
     images=st.integers(7, 40),
     size=st.tuples(st.integers(3, 6), st.integers(3, 6)),
-    pose=st.sampled_from([(4, 4, 4), (2, 3, 2)]),
+    pose=st.sampled_from([(4, 4, 4), (2, 3, 2), (1, 5, 3)]),
     options=st.fixed_dictionaries(
         {
             "stride": st.integers(1, 2),
@@ -114,6 +122,18 @@ def test_em_folds_and_shares(backend, machine, rows, children, sizes, given, pre
 def test_shares_of_windows_hold_whole_images(backend, machine, images, size, pose, options):
     inputs = conv_inputs(images, *size, 5, 3, *pose, kernel=(3, 2))
     check_on(machine, backend, "em_routing_conv2d", inputs | options)
+
+
+@cpus
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("name", ["dynamic_routing", "em_routing_conv2d"])
+def test_a_memo_with_no_stored_votes(backend, workers, name):
+    """The room is too small for two groups' votes, but not for their memo."""
+    if name == "dynamic_routing":
+        inputs, room = dynamic_inputs((150,), 21, 7, 5, 40, extras=["activation"]), 1 << 19
+    else:
+        inputs, room = conv_inputs(40, 4, 3, 5, 9, 4, 4, 4, kernel=(3, 2)), 400_000
+    check_on({"workers": workers, "room": room}, backend, name, inputs)
 
 
 @cpus

@@ -70,6 +70,38 @@ def test_masked_nan_never_reaches_the_weights(backend, ops, types):
     all_finite(derivatives(ops.dynamic_routing, backend.move(inputs)))
 
 
+@pytest.mark.parametrize("held", [1e6, -3e38, math.inf])
+@pytest.mark.parametrize("types", [53, 1])
+def test_what_a_masked_child_holds_changes_nothing(backend, held, types):
+    """Children of ordinary sizes are not cleared, but only given couplings of 0."""
+    inputs = dynamic_inputs(I=53, T=types, extras=["mask"]) | {"softmax_over": "children"}
+    masked = ~inputs["mask"]
+    inputs["u"][masked] = 0
+    want = derivatives(dynamic_routing, backend.move(inputs))
+    inputs["u"][masked] = held
+    got = derivatives(dynamic_routing, backend.move(inputs))
+    assert_close(got, want, atol=0, rtol=0)
+    assert not got["d u"][masked].any()
+
+
+@pytest.mark.parametrize("step", [0.1, 3.9, 4.1, 200, -200])
+def test_scores_that_climb_along_the_children(backend, step):
+    inputs = dynamic_inputs((9,), I=37) | {"softmax_over": "children", "return_couplings": True}
+    inputs["logits"] = torch.arange(37.0)[:, None] * step * torch.tensor([1, 0.25, 0])
+    check(backend, "dynamic_routing", inputs)
+
+
+@pytest.mark.parametrize("scale", [1e5, 1e7, 1e14, 1e20, 1e30])
+def test_cosine_agreement_ignores_scale(backend, ops, scale):
+    def couplings_and_slope(factor):
+        u = (votes * factor).requires_grad_()
+        couplings = ops.dynamic_routing(u, agreement="cosine", return_couplings=True)[1]
+        return couplings, torch.autograd.grad(couplings[..., 0].sum(), u)[0] * factor
+
+    votes = backend.tensor(dynamic_inputs(given=True)["u"])
+    assert_close(couplings_and_slope(scale), couplings_and_slope(1), atol=1e-4, rtol=1e-3)
+
+
 def test_removed_parent(backend, ops):
     got = ops.dynamic_routing(backend.tensor(U), logits=backend.tensor([0, -math.inf]))
     near(got, [[[0.745356, 0.372678], [0, 0]]])
