@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import capsule_ops
-
+from .plain_layers import accelerated
 from .workloads import BATCHED, Form, Inputs, Workload
 
 MODES = {"forward": "forward", "train": "forward + backward", "penalty": "gradient penalty"}
@@ -51,17 +50,6 @@ def _in_float32(form: Form, dtype: torch.dtype, **inputs: Tensor) -> tuple[Tenso
     """Most CPUs have no half-precision products, and torch's stand-ins are many times slower."""
     wide = {name: x.float() if x.dtype == dtype else x for name, x in inputs.items()}
     return tuple(y.to(dtype) for y in _tuple(form(**wide)))
-
-
-class _PlainLayer(nn.Module):
-    """A layer as `accelerate` finds it in a user's model."""
-
-    def __init__(self, form: Form, weight: Tensor) -> None:
-        super().__init__()
-        self.form, self.weight = form, weight
-
-    def forward(self, u: Tensor) -> Any:
-        return self.form(u, self.weight)
 
 
 @dataclass
@@ -114,11 +102,7 @@ class Case:
                 setattr(module, name, arguments.pop(name))
             return partial(module, **arguments)
         if contender == "accelerate":
-            layer = _PlainLayer(self.workload.forms()[self.workload.typical], self.inputs["weight"])
-            model = nn.Sequential(layer)
-            report = capsule_ops.accelerate(model, self.inputs["u"][:2].detach())
-            assert report.replaced, f"accelerate swapped nothing:\n{report}"
-            return partial(model, self.inputs["u"])
+            return accelerated(self.workload, self.inputs)
         name, _, size = form.partition("/")
         function = self.workload.forms()[name]
         if contender == "compiled":

@@ -82,9 +82,7 @@ class Dense(Workload):
 
     def interfaces(self) -> tuple[str, ...]:
         # `accelerate` runs typical code many times, and that copies the weights for every row.
-        return (
-            ("layer",) if self.masked or math.prod(self.sizes) > 2**22 else ("layer", "accelerate")
-        )
+        return ("layer",) if math.prod(self.sizes) > 2**22 else ("layer", "accelerate")
 
     def layer(self) -> nn.CapsuleModule:
         I, J, K, D = self.sizes
@@ -168,7 +166,8 @@ class Matrix(Workload):
     compiled: tuple[str, ...] = ("parents_last/1",)
 
     def interfaces(self) -> tuple[str, ...]:
-        return ("layer",)
+        # The public families that `accelerate` knows share a child within each window alone.
+        return ("layer", "accelerate") if self.options.get("compete") == "window" else ("layer",)
 
     def layer(self) -> nn.CapsuleModule:
         if self.kernel is None:

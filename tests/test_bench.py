@@ -40,10 +40,12 @@ def test_every_baseline_computes_its_workload(name, monkeypatch):
             assert max(errors.values()) < 1e-3, (mode, form, errors)
 
 
-@pytest.mark.parametrize("name", [n for n, w in CATALOGUE.items() if "layer" in w.interfaces()])
-def test_the_layer_computes_its_workload(name):
+@pytest.mark.parametrize(
+    ("name", "interface"), [(n, i) for n, w in CATALOGUE.items() for i in w.interfaces()]
+)
+def test_each_interface_computes_its_workload(name, interface):
     case = Case(tiny(CATALOGUE[name]), "train", batch=3)
-    assert max(case.errors(case.step(case.call("layer"))()).values()) < 1e-3
+    assert max(case.errors(case.step(case.call(interface))()).values()) < 1e-3
 
 
 @pytest.mark.parametrize("contender, error", [("ours", AssertionError), ("eager", Unfit)])

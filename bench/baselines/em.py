@@ -5,6 +5,7 @@ Every form centres its variances: E[V²] − mean² would be another, unstable, 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +55,7 @@ def _iterate(
     beta_u: Tensor,
     share: Callable[[Tensor], Tensor],  # scores -> couplings
     first: Tensor | float,  # the couplings before the first iteration
+    log_sigmoid: Callable[[Tensor], Tensor] = F.logsigmoid,
     iterations: int = 3,
 ) -> tuple[Tensor, Tensor]:
     i, h = layout.index("i"), [layout.index("p"), layout.index("d")]
@@ -71,9 +73,10 @@ def _iterate(
         cost = m * (beta_u + half_log).sum(h, keepdim=True)
         logit = 0.01 * (1 - 0.95 ** (t + 1)) * (beta_a - cost)
         if t < iterations - 1:
-            prior = F.logsigmoid(logit) - half_log.sum(h, keepdim=True)
+            prior = log_sigmoid(logit) - half_log.sum(h, keepdim=True)
             R = share(prior - (squares * (0.5 / var)).sum(h, keepdim=True))
-    return arrange(mean, layout, "njpd"), arrange(logit.sigmoid(), layout, "nj")
+    active = logit.sigmoid()
+    return arrange(mean, layout, "njpd"), arrange(active, layout, "nj")
 
 
 def convolutional(
@@ -86,6 +89,7 @@ def convolutional(
     *,
     stride: int,
     compete: str,
+    **options: Any,
 ) -> tuple[Tensor, ...]:
     (batch, size), (k, _, _, J) = pose.shape[:2], weight.shape[:4]
     out = (size - k) // stride + 1
@@ -121,7 +125,7 @@ def convolutional(
     V, layout = votes(windows(pose), weight.flatten(0, 2))
     a = windows(activation)
     first = 1 / J if compete == "window" else 1 / (J * pooled(torch.ones_like(a), "sum"))
-    parents = _iterate(V, layout, a, beta_a, beta_u, share, first)
+    parents = _iterate(V, layout, a, beta_a, beta_u, share, first, **options)
     return tuple(x.unflatten(0, (batch, out, out)) for x in parents)
 
 

@@ -156,7 +156,7 @@ def _passes(arguments: Any, tangents: Any = None) -> Passes:
 
 def _layout(arguments: Any) -> tuple[Inputs, Layout]:
     inputs = Inputs._make(arguments[-8:-2])
-    return inputs, Layout(*outline(inputs), Settings.unpack(*arguments[-2:]))
+    return inputs, Layout(outline(inputs), Settings.unpack(*arguments[-2:]))
 
 
 def _fake_forward(*call: Any) -> tuple[Tensor | None, ...]:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..kernels.settings import CHILDREN, Settings
 from ..reference.primitives import softmax
-from .lowering import route_pairs
+from .lowering import few_rows, route_pairs
 from .primitives import squash
 
-# Below this I * K * D, a row's products are mostly too small for BLAS. The kernel took 0.2 of their
-# time at 320, 1.3 at 512, 0.5 at 576 and the same at 1,024.
+# Below this I * K * D, a row's products are too small for BLAS.
 _LEAST_WORK = 1024
+# On a CPU, child space pays from these entries in a matrix and multiply-adds in the votes.
+_LEAST_MATRIX, _LEAST_PRODUCTS = 128, 2**26
 # Up to this many numbers in the votes, the 70 calls of a route in child space outweigh its savings.
 _FEW_VOTES = 2**17
 _SLICE = 2**20  # numbers in the children that a CPU routes in child space at once
@@ -27,18 +28,24 @@ def shortcut(
     (T, _, K, D), I = weight.shape, pairs[-2]
     if uniform and len(settings.schedule) == 1 and not settings.return_couplings:
         return single_product
-    if _kernel_shares_votes(weight, pairs):
+    if T > 1 or I == 1 or settings.cosine or I * K * D < _LEAST_WORK:
         return None
-    if T == 1 and I > 1 and not settings.cosine and I * K * D >= _LEAST_WORK:
-        # A compiled graph has no such calls, and its batch may be dynamic.
-        few = not torch.compiler.is_compiling() and math.prod(pairs) * D <= _FEW_VOTES
-        return route_stored_votes if few else route_in_child_space
-    return None
+    if weight.is_cpu and _cpu_kernel_wins(weight, pairs):
+        return None
+    # A compiled graph has no such calls, and its batch may be dynamic.
+    few = not torch.compiler.is_compiling() and math.prod(pairs) * D <= _FEW_VOTES
+    return route_stored_votes if few else route_in_child_space
 
 
-def _kernel_shares_votes(weight: Tensor, pairs: tuple[int, ...]) -> bool:
-    """A CPU makes a vote that every parent gets only once, which beats child space."""
-    return weight.is_cpu and weight.shape[1] < pairs[-1]
+def _cpu_kernel_wins(weight: Tensor, pairs: tuple[int, ...]) -> bool:
+    """For weights that all children share. The bounds were timed on two Zen 3 cores."""
+    _, J, K, D = weight.shape
+    if pairs[-1] > J:  # it makes a vote that every parent gets only once
+        return True
+    if few_rows(pairs[:-2]):  # most of its lanes would idle
+        return False
+    small = not torch.compiler.is_compiling() and math.prod(pairs) * K * D < _LEAST_PRODUCTS
+    return small or K * D < _LEAST_MATRIX
 
 
 def rows_at_once(u: Tensor) -> int | None:

@@ -1,5 +1,7 @@
 """The last step from a routing function's arguments to its op."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,8 @@ from ..autograd import routing
 from ..kernels.layout import Inputs
 from ..kernels.settings import Settings
 
-# The saved state is about 6 / I of the votes, so with few children a CPU reads given votes again
-# sooner than it writes the state and reads it back. Timed at I = 4; the bound is an estimate.
+# The saved state is about 6 / I of the votes. With fewer children than this, a CPU routes given
+# votes again in backward: that is faster below 16, and costs under a tenth of the time above.
 _FEW_CHILDREN = 64
 _FEW_ROWS = 4
 
@@ -22,7 +24,8 @@ def route(inputs: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
         weight = weight.contiguous()
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     cheap_to_redo = weight is None and children.is_cpu and children.shape[-3] < _FEW_CHILDREN
-    cheap_to_redo |= children.is_cpu and not settings.window and _few_rows(children, weight)
+    rows = children.shape[: -3 if weight is None else -2]
+    cheap_to_redo |= children.is_cpu and not settings.window and few_rows(rows)
     settings = settings._replace(save=bool(trains and not cheap_to_redo))
     return routing.route(children, weight, *inputs[2:], *settings.pack())[:2]
 
@@ -38,8 +41,7 @@ def broadcast(x: Tensor | None, sizes: tuple[int, ...]) -> Tensor | None:
     return None if x is None else x.expand(sizes)
 
 
-def _few_rows(children: Tensor, weight: Tensor | None) -> bool:
+def few_rows(rows: tuple[int, ...]) -> bool:
     """Whether the CPU kernels should fold each row across the SIMD lanes, which saves no state."""
-    if torch.compiler.is_compiling():  # the batch may be dynamic
-        return False
-    return children.shape[: -3 if weight is None else -2].numel() <= _FEW_ROWS
+    # In a compiled graph the batch may be dynamic.
+    return not torch.compiler.is_compiling() and math.prod(rows) <= _FEW_ROWS

@@ -28,7 +28,7 @@ GRADIENTS = 5  # the inputs that have one come first
 
 
 def outline(inputs: Inputs) -> tuple:
-    """All that a Layout needs to know of the inputs."""
+    """All that a Layout needs of the inputs: two shapes, the logits' J, and the working dtype."""
     children, weight, _, logits, _, _ = inputs
     dtype = torch.float32
     for x in inputs:
@@ -39,15 +39,9 @@ def outline(inputs: Inputs) -> tuple:
 
 
 class Layout:
-    def __init__(
-        self,
-        children: torch.Size,
-        weight: torch.Size | None,
-        parents: int | None,
-        dtype: torch.dtype,
-        settings: Settings,
-    ) -> None:
-        self.dtype, self.settings = dtype, settings
+    def __init__(self, shapes: tuple, settings: Settings) -> None:
+        children, weight, parents, self.dtype = shapes
+        self.settings = settings
         if weight is None:
             self.rows = tuple(children[:-3])
             self.C, self.J, self.D = children[-3:]

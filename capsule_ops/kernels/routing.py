@@ -6,6 +6,7 @@ A small layer spends most of its time here, so what follows from shapes and opti
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ _WITHOUT_ROWS = frozenset(["weight", "grad_weight", "parameters", "coordinates"]
 def _plan(shapes: tuple, integers: tuple, numbers: tuple) -> tuple[Layout, dict[str, object]]:
     """The layout, and the fields of csrc/problem.h that it settles."""
     settings = Settings.unpack(integers, numbers)
-    layout = Layout(*shapes, settings=settings)  # type: ignore[misc]
+    layout = Layout(shapes, settings)
     sizes = {name: getattr(layout, name) for name in "CTJPKD"}
     counts = max(layout.I, layout.J, *settings.window)
     entries = max(layout.P * layout.K, layout.P * layout.D, layout.K * layout.D)
@@ -69,7 +70,7 @@ class Passes:
             slopes[1] = self._for_gpu(slopes[1])
         elif self.layout.shared_votes:
             self.fields["shared_votes"] = True
-        self.weight = inputs.weight  # as the kernels see it
+        self.bound: Any = inputs  # as the kernels see them
         for name, x, tangent in zip(Inputs._fields, inputs, slopes, strict=True):
             if x is not None:
                 self._bind(name, x, tangent)
@@ -95,8 +96,9 @@ class Passes:
             saved = None
         if grad_couplings is not None:
             # With no saved state forward runs again, and must not write over its old output.
-            again = saved is None or couplings is None
-            self._bind("couplings", self._empty(grad_couplings.shape) if again else couplings)
+            if saved is None or couplings is None:
+                couplings = self._empty(grad_couplings.shape)
+            self._bind("couplings", couplings)
         return self._gradients(wanted, grad_output, grad_couplings, saved)
 
     def double_backward(
@@ -138,8 +140,7 @@ class Passes:
             if name == "parameters":  # one for each row, to be summed
                 gradient = self._empty((*layout.rows, *x.shape))
             else:
-                like = self.weight if name == "weight" else x
-                gradient = fresh(layout.gradient(name, like, layout.dtype))
+                gradient = fresh(layout.gradient(name, self.bound[n], layout.dtype))
             if 0 in layout.rows or (layout.settings.window and name in ("children", "activation")):
                 gradient.zero_()
             self._bind("grad_" + name, gradient)
@@ -156,7 +157,7 @@ class Passes:
             gradient = gradient.view(-1, *x.shape).sum(0)
         if name == "weight" and self.layout.shared_votes:
             gradient = gradient.sum_to_size(x.shape)
-        if gradient.dtype == x.dtype and (name != "weight" or self.weight is x):
+        if gradient.dtype == x.dtype and (name != "weight" or self.bound.weight is x):
             return gradient
         # Elsewhere an overflow stays infinite, for a loss scaler to see.
         if (self.dual or name == "activation") and self._saturates(x):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import capsule_ops
 from capsule_ops.functional import algebra
+from capsule_ops.kernels.settings import DYNAMIC, Settings
 
 from .contract import EVERY_PASS, check, dynamic_inputs
 
@@ -116,13 +117,14 @@ def test_one_gradient_alone(backend, name, detach):
 @AXES
 @pytest.mark.parametrize("options", OPTIONS[:6] + OPTIONS[7:11], ids=str)
 @pytest.mark.parametrize("backend", ["baseline"], indirect=True)
-def test_shared_weights_take_a_kernel_only_for_one_matrix(backend, monkeypatch, over, options):
+def test_shared_weights_take_no_kernel(backend, monkeypatch, over, options):
+    monkeypatch.setattr(algebra, "_cpu_kernel_wins", lambda *_: False)  # as on a GPU
     monkeypatch.setattr(algebra, "_FEW_VOTES", 0)
     for inputs in dynamic_inputs(I=53, T=1), dynamic_inputs(I=53, T=1, extras=EXTRAS):
         check(backend, "dynamic_routing", inputs | options | {"softmax_over": over}, passes=())
         assert not EVERY_PASS & set(backend.ran)
     shared = dynamic_inputs(I=53, T=1, J=1) | {"logits": torch.randn(53, 4), "softmax_over": over}
-    check(backend, "dynamic_routing", shared | options)
+    check(backend, "dynamic_routing", shared | options, passes=())
 
 
 @pytest.mark.parametrize("extras", [(), ("bias", "activation", "mask")], ids=["bare", "extras"])
@@ -188,7 +190,7 @@ def test_shared_weights_take_each_way(backend, monkeypatch, way, over, one_matri
     inputs["mask"][3] = False
     inputs["logits"] = inputs["logits"][0]
     inputs["weight"] = inputs["weight"][:, : 1 if one_matrix else 3]
-    monkeypatch.setattr(algebra, "_kernel_shares_votes", lambda *_: False)  # as on a GPU
+    monkeypatch.setattr(algebra, "_cpu_kernel_wins", lambda *_: False)  # as on a GPU
     if way != "stored votes":
         monkeypatch.setattr(algebra, "_FEW_VOTES", 0)
     if "slices" in way:
@@ -205,3 +207,18 @@ def test_one_vote_for_every_parent(backend, over, types, options):
     inputs = dynamic_inputs((11,), 9, 4, 3, 5, T=types, extras=EXTRAS)
     inputs["weight"] = inputs["weight"][:, :1]
     check(backend, "dynamic_routing", inputs | options | {"softmax_over": over})
+
+
+@pytest.mark.parametrize(
+    ("rows", "weight", "way"),
+    [
+        (512, (1, 8, 64, 64), algebra.route_in_child_space),
+        (1, (1, 8, 64, 64), algebra.route_stored_votes),
+        (8, (1, 8, 64, 64), None),
+        (10**6, (1, 8, 8, 8), None),
+        (512, (1, 1, 64, 64), None),
+    ],
+)
+def test_shared_weights_take_a_way_that_suits_their_size(rows, weight, way):
+    options = Settings(DYNAMIC, [0, 0, 0])
+    assert algebra.shortcut(torch.empty(weight), (rows, 50, 8), False, options) is way
