@@ -63,10 +63,12 @@ class Layout:
         self.couplings = (*self.rows, self.I, self.J) if settings.return_couplings else None
         # What forward saves: `kept` and `norms` in csrc/engine/job.h.
         softmaxes = self.J if settings.over == CHILDREN else self.I
-        padded = (math.prod(self.rows) + ROW_PADDING - 1) // ROW_PADDING * ROW_PADDING
         norms = len(settings.schedule) - (settings.over == PARENTS and parents is None)
-        state = padded * (len(settings.schedule) * self.J * fields.kept + norms * 2 * softmaxes)
-        self.state = (state,) if settings.save else None
+        each = len(settings.schedule) * self.J * fields.kept + norms * 2 * softmaxes
+        rows = math.prod(self.rows)
+        padded = (rows + ROW_PADDING - 1) // ROW_PADDING * ROW_PADDING
+        self.state = (padded * each,) if settings.save else None
+        self.state_of_rows = rows * each
 
     def gradient(self, name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Room for an input's gradient, in a layout that the kernels and autograd both like."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._precision import saturate_float16
 from . import backends
-from .layout import GRADIENTS, ROW_PADDING, Inputs, Layout, Maybe, outline
+from .layout import GRADIENTS, Inputs, Layout, Maybe, outline
 from .memory import converted, fresh
 from .settings import EM, Settings
 
@@ -79,8 +79,8 @@ class Passes:
         layout = self.layout
         output, couplings = self._outputs()
         saved = None if layout.state is None else self._empty(layout.state)
-        if saved is not None and math.prod(layout.rows) % ROW_PADDING:
-            saved.zero_()  # the kernels may leave padding unwritten, and it is an op's output
+        if saved is not None and layout.state_of_rows < saved.numel():
+            saved[layout.state_of_rows :].zero_()  # it may go unwritten, and is an op's output
         self._run(saved, backward=False)
         return output, couplings, saved
 

@@ -52,12 +52,13 @@ struct AdjointWorker {
       new (pairs + g) Pairs<C>(job, bundle.rows[g], bundle.span);
       d_activations[g] = 0;
       for (int t = 1; job.p.grad_activation.data && t < job.p.iterations; ++t) {
-        if (pairs[g].remembers(t))
-          d_activations[g] = d_activations[g] + pairs[g].memo(t)[2 * job.p.J];
+        if (!pairs[g].remembers(t)) break;
+        d_activations[g] = d_activations[g] + pairs[g].memo(t)[2 * job.p.J];
       }
     }
   }
 
+  // For the parents of one product, or for all parents if they share one vote.
   void gather(Range voters, Scalar* d_weights, bool fresh) {
     const Index H = job.H();
     InGroups<Tile> votes = made;
@@ -76,7 +77,6 @@ struct AdjointWorker {
         source.move_to(bundle.rows[g], bundle.children.first + g * bundle.children.step);
         source.make(voters.begin, own);
       }
-
       of_group(g, parents, own, d_own);
       for (Index h = 0; in_place() && h < H; ++h) own[h] = d_own[h];
     }

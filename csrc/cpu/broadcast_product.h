@@ -31,7 +31,7 @@ struct BroadcastProduct {
   bool add;
   // What the next product needs. This one asks for it a little at every step, since a processor's
   // own prefetching does not follow a block down a column, and a burst of requests would stall.
-  const void* next;
+  std::uintptr_t next;
   Index next_bytes;
 
   // Eight independent sums hide the latency of a multiply-add, and twelve are the most that fit
@@ -72,7 +72,7 @@ struct BroadcastProduct {
     const Scalar* const left = a.first + m0 * row;
     const bool adds = add;
     const Index pace = float(next_bytes * MB * NB) / (float(rows) * columns * depth) + 0.9f;
-    auto ahead = reinterpret_cast<std::uintptr_t>(next);
+    auto ahead = next;
     Scalar* corner = out.first + m0 * out_row + begin * out_column;
     for (const Index *at = b.column + begin, *last = b.column + end; at < last; at += NB) {
       Plain sums[MB][NB];
@@ -95,7 +95,7 @@ struct BroadcastProduct {
           const Plain x = Plain::load(from + m * row), y = column[n][k];
           sums[m][n] = first ? x * y : fma(x, y, sums[m][n]);
         }
-        __builtin_prefetch(reinterpret_cast<void*>(ahead), 0, 2);
+        fetch_soon(ahead);
         from += step, ahead += pace;
       };
       const Index* k = first_k;
@@ -108,7 +108,7 @@ struct BroadcastProduct {
       each_sum([](const Plain& sum, Scalar* at) { sum.store(at); });
       corner += NB * out_column;
     }
-    next = reinterpret_cast<void*>(ahead);
+    next = ahead;
   }
 
   // Keeps a pointer as it is. GCC would rebuild it from its parts at each use, and at a small depth

@@ -73,6 +73,18 @@ struct Bundle {
         load_run<C>(view, children_at[g], run, [to = to + first](int e) -> N& { return to[e]; });
       });
       for (int e = next.count * E; e < C::B * E; ++e) to[e] = 0;
+      if (view.stride[4] == 1) prefetch(children_at[g]);
+    }
+  }
+
+  // Two tiles ahead. The rows of a bundle are too many streams for a processor's own prefetching.
+  CAPSULE_FN void prefetch(const Cursor<C::L>& at) const {
+    const View& view = job.p.children;
+    const Index later = (span.channel + 2 * Index(C::B)) * view.stride[3];
+    for (int e = 0; e < C::B * job.E(); e += kCacheLine / sizeof(Scalar)) {
+      CAPSULE_UNROLL
+      for (int l = 0; l < C::L; ++l)
+        fetch_soon(address<Scalar>(view.data, at.offset[l] + later + e));
     }
   }
 

@@ -3,34 +3,11 @@
 
 #include "cpu/adjoint.h"
 #include "cpu/shares.h"
-#include "cpu/team.h"
+#include "cpu/sweep.h"
 #include "cpu/threads.h"
 #include "engine/route.h"
 
 namespace capsule::CAPSULE_TARGET {
-
-// One thread's scratch for a sweep.
-template <class C>
-struct SweepWorker {
-  using Tile = typename C::Tile;
-
-  // How many groups' votes are made together, if they are not stored.
-  static Index groups_at_once(const Job<C>& job) {
-    const Index bytes = Index(job.voters()) * job.H() * sizeof(Tile);
-    return job.vectors() ? most<Index>(least<Index>(job.p.room / 8 / bytes, 4), 1) : 1;
-  }
-
-  Bundle<C> bundle;
-  InGroups<Tile> votes;  // [groups, J, H]
-  Tile* pairs;           // [J, 2]
-
-  SweepWorker(const Job<C>& job, const Columns<C>& columns, Arena& arena)
-      : bundle(job, columns, arena), pairs(arena.take<Tile>(Index(job.p.J) * 2)) {
-    const Index step = Index(job.voters()) * job.H() | 1;
-    const Index groups = job.stores() ? 0 : least(groups_at_once(job), job.groups.size());
-    votes = {arena.take<Tile>(groups * step), step};
-  }
-};
 
 template <class C>
 struct Cpu {
@@ -67,8 +44,9 @@ struct Cpu {
     bundles = most(bundles, least(groups, ceil_div(tasks, splits)));
     job.reserve(arena, splits, backward);
     auto* rows = arena.take<Rows<C::L>>(groups);
-    for (Index g = 0; rows && g < groups; ++g)
+    for (Index g = 0; rows && g < groups; ++g) {
       rows[g] = Rows<C::L>(job.p.rows, job.groups.begin + g);
+    }
     job.all_rows = rows;
     spans = arena.take<Span>(job.tiles());
     for (int n = 0; spans && n < job.tiles(); ++n) spans[n] = job.tile(n);
@@ -134,36 +112,10 @@ struct Cpu {
       for (Index c = 0; c * chunk < tiles.size(); ++c) {
         for (Index n = 0; n * at_once < groups.size(); ++n) {
           run.bundle.choose(groups.piece(n, at_once));
-          sweep(pass, run, split, tiles.piece(c, chunk), c == 0);
+          run(pass, split, spans, tiles.piece(c, chunk), c == 0);
         }
       }
     });
-  }
-
-  // For the groups that the worker's bundle has chosen.
-  void sweep(auto pass, SweepWorker<C>& run, int split, Range tiles, bool first) const {
-    Bundle<C>& bundle = run.bundle;
-    // Where no parent waits for another, they all reuse the first one's room for votes.
-    const bool apart = !job.p.shared_votes && (job.made_ahead() || pass.revisits(job));
-    Team<C> team{job.p.J, apart ? job.H() : 0, job.sum_fields(job.H())};
-    for (int g = 0; first && g < bundle.groups; ++g) {
-      for (int j = 0; j < job.p.J; ++j) pass.start(job, job.sums(split, bundle.rows[g].group, j));
-    }
-    const int layer = pass.memo_layer(job);
-    for (Index n = tiles.begin; n < tiles.end; ++n) {
-      const Span& span = spans[n];
-      if (!job.stores()) bundle.load(span);
-      if (job.vectors() && !job.stores()) bundle.make({0, job.voters()}, run.votes);
-      for (int g = 0; g < bundle.groups; ++g) {
-        const Index group = bundle.rows[g].group;
-        team.children = bundle.children.first + g * bundle.children.step;
-        team.votes =
-            job.stores() ? job.stored_votes(group, span) : run.votes.first + g * run.votes.step;
-        team.pairs = layer < 0 ? run.pairs : job.memo_of(layer, group, span);
-        team.sums = job.sums(split, group, 0).first;
-        pass(job, team, bundle.rows[g], span);
-      }
-    }
   }
 
   void each_parent(auto step) const {

@@ -55,13 +55,13 @@ struct GivenVotes {
     for (int g = 0; g < groups; ++g) at[g] = cursor(rows[g]), rows_last &= side_by_side(at[g]);
     if (rows_last) {
       // Each run is a page or more from the last, so a processor's own prefetching never starts.
-      const Scalar* ahead = static_cast<const Scalar*>(view.data) + view.stride[5];
+
       for (int j = 0; j < J; ++j) {
         for (int h = 0; h < H; ++h) {
           for (int b = 0; b < span.count; ++b) {
             const Index entry = pair_offset(view, b, j) + h * view.stride[5];
             for (int g = 0; g < groups; ++g) {
-              __builtin_prefetch(ahead + at[g].offset[0] + entry, 0, 2);
+              fetch_soon(address<Scalar>(view.data, at[g].offset[0] + entry + view.stride[5]));
               move_vector(at[g].offset[0] + entry, first[g * step + Index(j) * H + h][b]);
             }
           }

@@ -10,6 +10,17 @@
 
 namespace capsule::CAPSULE_TARGET {
 
+constexpr int kCacheLine = 64;
+
+// What is fetched ahead may lie outside its tensor, where a pointer may not.
+template <class Scalar>
+CAPSULE_FN std::uintptr_t address(const void* data, Index offset) {
+  return reinterpret_cast<std::uintptr_t>(data) + offset * sizeof(Scalar);
+}
+CAPSULE_FN void fetch_soon(std::uintptr_t at) {
+  __builtin_prefetch(reinterpret_cast<void*>(at), 0, 2);
+}
+
 template <class Scalar_, int L>
 struct Lanes {
   using Scalar = Scalar_;

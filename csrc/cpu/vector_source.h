@@ -16,7 +16,6 @@ struct Columns {
   Index *of_weights, *lines;      // [parents * D] and [K], in a child's weights
   Index *of_children, *of_lanes;  // [K] and [groups, parts, L], in the staged children
 
-  Columns() = default;
   Columns(const Job<C>& job, Arena& arena) {
     if (!job.vectors()) return;
     const Problem& p = job.p;
@@ -167,19 +166,18 @@ struct VectorSource {
   }
 
   // The matrices that will take the place of those at `at`: the next parents', or the next tile's.
-  CAPSULE_FN const void* next(const View& view, const void* data, Index at,
-                              const Piece& piece) const {
+  CAPSULE_FN std::uintptr_t next(const View& view, const void* data, Index at,
+                                 const Piece& piece) const {
     const Index ahead = piece.parents.end < job.voters()
                             ? piece.parents.size() * view.stride[1]
                             : C::B * view.stride[0] - piece.parents.begin * view.stride[1];
-    return static_cast<const Scalar*>(data) + at + ahead;
+    return address<Scalar>(data, at + ahead);
   }
   CAPSULE_FN Index bytes(const Piece& piece) const {
     return piece.parents.size() * job.p.K * job.p.D * sizeof(Scalar);
   }
 
-  // Transposes d_votes into `turned`: its lanes become columns, so the sum over rows is a plain
-  // one.
+  // Fills `turned`, whose lanes are columns, so that the sum over rows is a plain one.
   CAPSULE_KERNEL void turn(const Vectors<const Scalar>& d_votes, int groups, int vectors) const {
     constexpr Index kColumn = sizeof(Tile) / sizeof(Scalar);
     Plain* const to = turned;

@@ -95,11 +95,8 @@ struct BackwardSweep {
       if (half == Half::gather) mean = pairs.of_softmax(job.means, it.t, 0, 0);
       team.parents_again([&](int j, auto own) {
         if (recalled) make(j, own.votes);
-
-        const Tile c = own.pair[0];
-        const Tile d_score =
-            c *
-            (own.pair[1] - (job.over_children() ? pairs.of_softmax(job.means, it.t, j, 0) : mean));
+        if (job.over_children()) mean = pairs.of_softmax(job.means, it.t, j, 0);
+        const Tile c = own.pair[0], d_score = c * (own.pair[1] - mean);
         if (job.remembers()) own.pair[0] = c * pairs.activation, own.pair[1] = d_score;
         job.rule().pull(own.sums, job.kept(it.t - 1, rows.group, j), d_score,
                         pairs.reader(own.votes));

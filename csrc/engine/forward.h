@@ -4,8 +4,8 @@
 // parents: one CPU thread, or the threads of a CUDA block. `team.parents(f)` calls f(j, own) for
 // each parent of this worker, with storage that lasts for the tile (`votes`, `pair`) or for the
 // sweep (`sums`). `team.parents_again` may take them in another order, and `team.across` reduces
-// over the workers. Each step has a loop over the parents to
-// itself: a CPU overlaps short bodies, but waits out a long chain such as score, exp and add.
+// over the workers. Each step has a loop over the parents to itself: a CPU overlaps short bodies,
+// but waits out a long chain such as score, exp and add.
 #pragma once
 
 #include "engine/pairs.h"
@@ -74,7 +74,6 @@ struct ForwardSweep {
       const bool flat = pairs.flat(it.t);
       team.parents_again([&](int j, auto own) {
         if (!scored) make(j, own.votes);
-
         job.rule().add(own.sums, flat ? gain : own.pair[0] * gain,
                        pairs.reader(own.votes, it.last));
       });
@@ -93,9 +92,7 @@ struct ForwardSweep {
     Norm<Tile> norm{0, 0};
     if (half == Half::gather) {
       norm = pairs.norm(it.t, 0);
-      if (recalls(job))
-        return pairs.each_child(
-            [&, c = pairs.coupling(it.t, own_top(), norm)](int b) { return c[b]; });
+      if (recalls(job)) return pairs.coupling(it.t, own_top(), norm);
     } else if (flat) {
       norm.inverse = job.uniform;
     } else {
@@ -129,7 +126,7 @@ struct ForwardSweep {
     constexpr double kSlack = 4;
     const int fields = job.sum_fields(job.H());
     const bool flat = pairs.flat(it.t);
-    const Tile level = flat ? pairs.score(0, 0, (Tile*)nullptr) : Tile(0);
+    const Tile level = flat ? pairs.score(0, 0, static_cast<Tile*>(nullptr)) : Tile(0);
     const Tile present = if_less(level, 0, 0, 1);
     team.parents([&](int j, auto own) {
       N &top = own.sums[fields - 2], &total = own.sums[fields - 1];

@@ -8,12 +8,12 @@ namespace capsule::CAPSULE_TARGET {
 // Hands out consecutive pieces of a buffer. On a null buffer it only counts.
 struct Arena {
   void* base;
-  std::size_t used = 0;
+  std::size_t alignment = 64, used = 0;
 
   template <class T>
   T* take(Index count) {
     std::size_t start = used;
-    used += ceil_div(count * sizeof(T), 64) * 64;
+    used += ceil_div(count * sizeof(T), alignment) * alignment;
     return base ? reinterpret_cast<T*>(static_cast<char*>(base) + start) : nullptr;
   }
 };
@@ -99,7 +99,8 @@ struct Job {
         groups(groups) {}
 
   void reserve(Arena& arena, int child_splits, bool backward) {
-    Arena saved{p.saved}, &home = p.saved ? saved : arena;
+    Arena saved{p.saved, sizeof(typename C::N)};  // with no gap, so only its end goes unwritten
+    Arena& home = p.saved ? saved : arena;
     const Range rows = p.saved ? all_groups<C>(p) : groups;
     kept = {home, p.iterations, rows, p.J, size(Algorithm::kKept)};
     norms = {home, p.iterations - first_norm(), rows, softmaxes(), 2};

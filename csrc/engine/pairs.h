@@ -36,9 +36,9 @@ struct Pairs {
     }
   }
 
-  // get(b) for each real child, and 0 for the rest of the tile.
-  CAPSULE_FN Tile each_child(auto get) const {
-    return Tile::of([&](int b) { return b < span.count ? N(get(b)) : N(0); });
+  // get(b) for each real child, and `spare` for the rest of the tile.
+  CAPSULE_FN Tile each_child(auto get, double spare = 0) const {
+    return Tile::of([&](int b) { return b < span.count ? N(get(b)) : N(spare); });
   }
 
   CAPSULE_FN void for_each_child(auto act) const {
@@ -49,10 +49,11 @@ struct Pairs {
   }
 
   // One field of this tile's softmaxes: each child's own, or the parent's.
-  CAPSULE_FN Tile of_softmax(const Table<C>& table, int t, int j, int field) const {
+  CAPSULE_FN Tile of_softmax(const Table<C>& table, int t, int j, int field,
+                             double spare = 0) const {
     if (job.over_children()) return table(t, rows.group, j)[field];
     auto first = table(t, rows.group, span.first);
-    return each_child([&](int b) { return first[b * table.fields + field]; });
+    return each_child([&](int b) { return first[b * table.fields + field]; }, spare);
   }
 
   CAPSULE_FN void keep(const Table<C>& table, int t, int field, const Tile& x) const {
@@ -63,7 +64,8 @@ struct Pairs {
   CAPSULE_FN Norm<Tile> norm(int t, int j) const {
     const int layer = t - job.first_norm();
     if (layer < 0) return {0, job.uniform};
-    return {of_softmax(job.norms, layer, j, 0), of_softmax(job.norms, layer, j, 1)};
+    // No score of a tile's spare places may pass their top, or its exponential could overflow.
+    return {of_softmax(job.norms, layer, j, 0, -kLowest), of_softmax(job.norms, layer, j, 1)};
   }
 
   // The votes as a rule reads them. Detached ones have no tangent, except in the last sum.

@@ -1,6 +1,6 @@
 // Dual numbers. Forward and backward, run on them, give every second derivative.
 //
-// A number type has + - * /, and fma, sqrt, log, exp (of x <= 0), maximum, if_less and held. Each
+// A number type has + - * /, and fma, sqrt, log, exp (of x < 88), maximum, if_less and held. Each
 // device supplies the plain one, Lanes<Scalar, L>: one number for each of L rows.
 #pragma once
 

@@ -199,6 +199,20 @@ def test_em_with_identical_votes(backend, ops):
     all_finite(derivatives(ops.em_routing, backend.move(inputs)))
 
 
+@pytest.mark.parametrize("name", ["em_routing", "em_routing_conv2d"])
+@pytest.mark.parametrize("score", [88.3, 88.7, 89.1, 150, 266.2])
+def test_em_scores_past_the_range_of_exp(backend, name, score):
+    """Five children leave a tile with spare places, whose zero votes score as high as these."""
+    sizes = {"J": 2, "P": 4, "K": 4, "D": 4}
+    inputs = em_inputs(I=5, **sizes) if name == "em_routing" else conv_inputs(T=5, **sizes)
+    inputs |= {"inverse_temperature": 0, "variance_floor": math.exp(-(score + math.log(2)) / 8)}
+    inputs["pose"] *= 0
+    inputs = backend.move(inputs)
+    results = getattr(capsule_ops, name)(**inputs)
+    gradients = torch.autograd.grad(sum(y.sum() for y in results), inputs["pose"])
+    assert all(x.isfinite().all() for x in (*results, *gradients))
+
+
 def test_em_with_a_distant_child(backend, ops):
     votes, activation = [[0, 0], [0, 0], [1e3, 1e3]], backend.tensor([1, 1, 0])
     *parents, couplings = em(
