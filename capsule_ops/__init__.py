@@ -14,7 +14,7 @@ from .functional import (
     vector_votes,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Report",

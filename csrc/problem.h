@@ -8,7 +8,8 @@ namespace capsule {
 
 using Index = std::int64_t;
 
-// Raised with every change to this file, so that Python can refuse a stale binary.
+// Raised with every change to this file or to the saved state's size, so that Python can refuse a
+// stale binary and torch.compile a stale graph.
 constexpr int kInterface = 4;
 
 // The saved state holds a multiple of this many rows, so its size is the same on every device.

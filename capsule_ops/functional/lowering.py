@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..autograd import routing
+from ..kernels.backends import INTERFACE
 from ..kernels.layout import Inputs
 from ..kernels.settings import Settings
 
@@ -26,7 +27,9 @@ def route(inputs: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
     cheap_to_redo = weight is None and children.is_cpu and children.shape[-3] < _FEW_CHILDREN
     rows = children.shape[: -3 if weight is None else -2]
     cheap_to_redo |= children.is_cpu and not settings.window and few_rows(rows)
-    settings = settings._replace(save=bool(trains and not cheap_to_redo))
+    # torch.compile's cache on disk knows an op by its arguments, but holds the size of the saved
+    # state. So the interface's number stands for True, and an upgrade finds no stale graph.
+    settings = settings._replace(save=INTERFACE if trains and not cheap_to_redo else 0)
     return routing.route(children, weight, *inputs[2:], *settings.pack())[:2]
 
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import capsule_ops
 from capsule_ops import reference
+from capsule_ops.functional import lowering
 from capsule_ops.kernels.backends import needs_dispatcher
 from capsule_ops.kernels.settings import DYNAMIC, Settings
 
@@ -88,6 +89,17 @@ def test_compile(backend, name):
     compiler = "inductor" if name == "dynamic_routing" else "aot_eager"
     assert_close(run(torch.compile(call, fullgraph=True, backend=compiler)), want)
     assert backend.ran == ran
+
+
+def test_a_new_interface_changes_the_compiled_graph(monkeypatch):
+    """torch.compile's cache outlives an upgrade, and its graphs hold the saved state's size."""
+    inputs, graphs = convert(dynamic_inputs(), torch.float32, "cpu"), []
+    for interface in lowering.INTERFACE, lowering.INTERFACE + 1:
+        monkeypatch.setattr(lowering, "INTERFACE", interface)
+        call, tensors = positional("dynamic_routing", inputs)
+        torch.compiler.reset()
+        torch.compile(call, backend=lambda graph, _: graphs.append(graph.code) or graph)(*tensors)
+    assert graphs[0] != graphs[1]
 
 
 @EACH
