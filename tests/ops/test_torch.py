@@ -91,6 +91,18 @@ def test_compile(backend, name):
     assert backend.ran == ran
 
 
+def test_compile_with_a_mask_and_one_matrix(backend):
+    inputs = dynamic_inputs(I=7, T=1, J=1, extras=["mask"]) | {"logits": torch.randn(7, 3)}
+    call, tensors = positional("dynamic_routing", backend.move(inputs))
+    leaves = [x for x in tensors if x.requires_grad]
+    torch.compiler.reset()
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    got, want = (
+        torch.autograd.grad(f(*tensors)[0].square().sum(), leaves) for f in (compiled, call)
+    )
+    assert_close(got, want)
+
+
 def test_a_new_interface_changes_the_compiled_graph(monkeypatch):
     """torch.compile's cache outlives an upgrade, and its graphs hold the saved state's size."""
     inputs, graphs = convert(dynamic_inputs(), torch.float32, "cpu"), []
