@@ -138,12 +138,19 @@ struct SumParts {
   static Index steps(const Job<C>& job) { return ceil_div(job.weights, kEach); }
 
   CAPSULE_FN void operator()(const Job<C>& job, Index step) const {
-    auto* total = static_cast<Scalar*>(job.p.grad_weight.data);
-    const Range mine = Range{0, job.weights}.piece(step, kEach);
-    for (int s = 0; s < count; ++s) {
+    const Index first = step * kEach;
+    auto* total = static_cast<Scalar*>(job.p.grad_weight.data) + first;
+    const int size = kEach == 1 ? 1 : least<Index>(kEach, job.weights - first);
+    auto each = [size](auto act) {
       CAPSULE_SIMD
-      for (Index e = mine.begin; e < mine.end; ++e) total[e] += parts[s * job.weights + e];
+      for (int e = 0; e < size; ++e) act(e);
+    };
+    Scalar sums[kEach];  // on a GPU, a register
+    each([&](int e) { sums[e] = total[e]; });
+    for (int s = 0; s < count; ++s) {
+      each([&](int e) { sums[e] += parts[s * job.weights + first + e]; });
     }
+    each([&](int e) { total[e] = sums[e]; });
   }
 };
 

@@ -36,7 +36,6 @@ struct Tile {
   friend CAPSULE_FN Tile fma(In x, In y, In z) { CAPSULE_MAP(fma(x[b], y[b], z[b])); }
   friend CAPSULE_FN Tile sqrt(In x) { CAPSULE_MAP(sqrt(x[b])); }
   friend CAPSULE_FN Tile held(In x) { CAPSULE_MAP(held(x[b])); }
-
   friend CAPSULE_FN Tile maximum(In x, In y) { CAPSULE_MAP(maximum(x[b], y[b])); }
   friend CAPSULE_FN Tile if_less(In p, In q, In x, In y) {
     CAPSULE_MAP(if_less(p[b], q[b], x[b], y[b]));
