@@ -18,7 +18,7 @@
 // GCC's `flatten` stops at an always_inline function, and leaves the lambdas in it as calls.
 #define CAPSULE_FN inline
 #define CAPSULE_HOST_FN CAPSULE_FN
-#define CAPSULE_UNROLL _Pragma("GCC unroll 16")
+#define CAPSULE_UNROLL _Pragma("GCC unroll 32")
 #define CAPSULE_UNROLL_ON_GPU
 // A loop nest that gets the registers to itself, with everything that it calls inlined.
 #define CAPSULE_KERNEL __attribute__((noinline, flatten))

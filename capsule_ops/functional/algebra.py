@@ -38,13 +38,14 @@ def shortcut(
 
 
 def _cpu_kernel_wins(weight: Tensor, pairs: tuple[int, ...]) -> bool:
-    """For weights that all children share. The bounds were timed on two Zen 3 cores."""
+    """For weights that all children share. The bounds were timed on two cores."""
     _, J, K, D = weight.shape
     if pairs[-1] > J:  # it makes a vote that every parent gets only once
         return True
-    if few_rows(pairs[:-2]):  # most of its lanes would idle
-        return False
-    small = not torch.compiler.is_compiling() and math.prod(pairs) * K * D < _LEAST_PRODUCTS
+    products = math.prod(pairs) * K * D
+    if few_rows(pairs[:-2]):  # it folds them only if it can store their votes
+        return products < _LEAST_PRODUCTS // 16
+    small = not torch.compiler.is_compiling() and products < _LEAST_PRODUCTS
     return small or K * D < _LEAST_MATRIX
 
 

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from ..autograd import routing
 from ..kernels.backends import INTERFACE
-from ..kernels.layout import Inputs
+from ..kernels.layout import FEW_ROWS, Inputs
 from ..kernels.settings import Settings
 
 # The saved state is about 6 / I of the votes. With fewer children than this, a CPU routes given
 # votes again in backward: that is faster below 16, and costs under a tenth of the time above.
 _FEW_CHILDREN = 64
-_FEW_ROWS = 4
 
 
 def route(inputs: Inputs, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -47,4 +46,4 @@ def broadcast(x: Tensor | None, sizes: tuple[int, ...]) -> Tensor | None:
 def few_rows(rows: tuple[int, ...]) -> bool:
     """Whether the CPU kernels should fold each row across the SIMD lanes, which saves no state."""
     # In a compiled graph the batch may be dynamic.
-    return not torch.compiler.is_compiling() and math.prod(rows) <= _FEW_ROWS
+    return not torch.compiler.is_compiling() and math.prod(rows) <= FEW_ROWS

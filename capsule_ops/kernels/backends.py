@@ -28,6 +28,7 @@ class Backend:
     # For the votes of a few rows on a CPU. glibc maps 32 MiB or more afresh on every call, and
     # those page faults cost more than making the votes again.
     room: int = 24 << 20
+    narrow: str | None = None  # a target with 8 lanes, for calls that would leave half of 16 idle
 
     def worker_count(self) -> int:
         return self.workers or torch.get_num_threads()
@@ -54,7 +55,7 @@ def _cpu_backend() -> Backend:
         raise ValueError(
             f"CAPSULE_OPS_ISA must be one of {available} on this processor, got {target!r}"
         )
-    return Backend(module, target)
+    return Backend(module, target, narrow="avx2" if target == "avx512" else None)
 
 
 cpu = _cpu_backend()  # the tests put each other back end in its place

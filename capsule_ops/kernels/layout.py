@@ -1,5 +1,6 @@
 """The sizes of a routing call and its results. They need only shapes, so they serve tracing."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 from .settings import CHILDREN, PARENTS, Settings, rule_fields
 
 ROW_PADDING = 16  # kRowPadding in csrc/problem.h
+FEW_ROWS = 4  # up to this many, a CPU folds a row across its SIMD lanes
 
 
 class Inputs(NamedTuple):
@@ -69,6 +71,12 @@ class Layout:
         padded = (rows + ROW_PADDING - 1) // ROW_PADDING * ROW_PADDING
         self.state = (padded * each,) if settings.save else None
         self.state_of_rows = rows * each
+
+    @functools.cached_property
+    def narrow(self) -> bool:
+        """Whether 8 lanes are enough. The fewest rows can fill 16 with their children."""
+        rows = math.prod(self.rows)
+        return rows <= 8 and not (rows <= FEW_ROWS and self.T == self.I)
 
     def gradient(self, name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Room for an input's gradient, in a layout that the kernels and autograd both like."""

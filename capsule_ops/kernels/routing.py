@@ -211,7 +211,8 @@ class Passes:
                 saved = saved.clone(memory_format=torch.contiguous_format)
             fields["saved"], fields["saved_bytes"] = saved.data_ptr(), saved.nbytes
         if not children.is_cuda:
-            backend.module.route(backend.target, fields, backward, self._allocate)
+            target = backend.narrow if backend.narrow and self.layout.narrow else backend.target
+            backend.module.route(target, fields, backward, self._allocate)
             return
         with torch.cuda.device(children.device):
             fields["device"] = children.device.index

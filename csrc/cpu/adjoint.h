@@ -25,7 +25,7 @@ struct AdjointWorker {
       : job(job), bundle(job, columns, arena) {
     const Index groups = bundle.size(job);
     // A product reads whole vectors of columns.
-    const Index step = ceil_div(Index(columns.parents) * job.H(), C::L) * C::L | 1;
+    const Index step = ceil_div(Index(bundle.parents()) * job.H(), C::L) * C::L | 1;
     auto room = [&](bool apart) {
       return InGroups<Tile>{arena.take<Tile>(apart ? groups * step : step), apart * step};
     };
@@ -38,7 +38,7 @@ struct AdjointWorker {
   // Takes one tile through every parent. `fresh`: these groups are the first to reach its weights.
   void operator()(Range groups, const Span& span, Scalar* d_weights, bool fresh) {
     const Range voters{0, job.voters()};
-    const int each = bundle.vectors.columns.parents;
+    const int each = bundle.parents();
     begin(groups, span);
     for (Index n = 0; n * each < voters.end; ++n) gather(voters.piece(n, each), d_weights, fresh);
     end();
@@ -87,6 +87,10 @@ struct AdjointWorker {
     const bool shared = job.p.shared_votes;
     const Index step = shared ? 0 : job.H();
     for (int j = parents.begin; j < parents.end; ++j, votes += step, d_votes += step) {
+      // A memo for each group and iteration is too many streams for a processor's own prefetching.
+      for (int t = 1; t < job.p.iterations && pairs[g].remembers(t); ++t) {
+        fetch_soon(address<Tile>(pairs[g].memo(t), 2 * (j + Index(2))), 2 * sizeof(Tile));
+      }
       d_activations[g] = d_activations[g] + vote_adjoint(pairs[g], j, votes, d_votes, shared && j);
     }
   }

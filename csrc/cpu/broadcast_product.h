@@ -34,14 +34,15 @@ struct BroadcastProduct {
   std::uintptr_t next;
   Index next_bytes;
 
-  // Eight independent sums hide the latency of a multiply-add, and twelve are the most that fit
-  // AVX2's 16 registers. Blocks of nearly equal sizes keep a small remainder from running alone.
+  // Eight independent sums hide the latency of a multiply-add, and more spare loads. A column takes
+  // an integer register. Blocks of nearly equal sizes keep a small remainder from running alone.
+  static constexpr int kSums = kRegisters / 4 * 3;
   CAPSULE_FN void operator()() {
     for (int m = 0; m < rows;) {
       const int left = rows - m, height = left <= 4 ? left : left % 4 ? 3 : 4;
-      if (height == 4) band<4, 3>(m);
-      if (height == 3) band<3, 4>(m);
-      if (height == 2) band<2, 6>(m);
+      if (height == 4) band<4, kSums / 4>(m);
+      if (height == 3) band<3, kSums / 3>(m);
+      if (height == 2) band<2, least(kSums / 2, 8)>(m);
       if (height == 1) band<1, 8>(m);
       m += height;
     }

@@ -4,6 +4,7 @@
 
 #include "cpu/fold.h"
 #include "cpu/given.h"
+#include "cpu/long_lines.h"
 #include "cpu/pose_gradient.h"
 #include "cpu/vector_source.h"
 #include "engine/pairs.h"
@@ -28,7 +29,12 @@ struct Bundle {
   using Tile = typename C::Tile;
 
   static int size(const Job<C>& job) {
-    return job.given_votes() ? GivenVotes<C>::kGroups : Columns<C>::kMostGroups;
+    if (job.given_votes()) return GivenVotes<C>::kGroups;
+    // The last sweep reads all of a bundle's parents for each tile. A pose has rows of its own for
+    // a weight to serve, so it can do with as few groups as keep them in L2.
+    constexpr Index kMost = Columns<C>::kMostGroups, kBytes = 1536 << 10;
+    if (job.p.P == 1 || job.folded) return kMost;
+    return least(most<Index>(kBytes / job.bytes_of_parents(), 2), kMost);
   }
 
   const Job<C>& job;
@@ -36,18 +42,23 @@ struct Bundle {
   const Rows<C::L>* rows = nullptr;          // [groups]
   Cursor<C::L>*children_at, *d_children_at;  // [groups]: at the span's position, in channel 0
   InGroups<N> children;                      // [groups, B, E]
-  N* matrix;                                 // for a FoldedSource
+  bool long_lines;                           // or else lanes' own weights go to a FoldedSource
+  N* scratch;                                // for either
   int groups = 0;
   Span span;
 
   Bundle(const Job<C>& job, const Columns<C>& columns, Arena& arena)
       : job(job),
         vectors(job, columns, arena),
-
         children_at(arena.take<Cursor<C::L>>(size(job))),
         d_children_at(arena.take<Cursor<C::L>>(size(job))),
         children{arena.take<N>(size(job) * job.children_in_tile()), job.children_in_tile()},
-        matrix(arena.take<N>(job.is_folded() ? job.p.K * job.p.D : 0)) {}
+        long_lines(LongLines<C>::suit(job)),
+        scratch(arena.take<N>(long_lines ? job.groups.size() * LongLines<C>::room(job)
+                                         : job.lane_weights * job.p.K * job.p.D)) {}
+
+  // How many parents one product takes.
+  int parents() const { return long_lines ? LongLines<C>::parents(job) : vectors.columns.parents; }
 
   void choose(Range range) {
     if (groups == range.size() && rows == &job.rows(range.begin)) return;
@@ -91,7 +102,12 @@ struct Bundle {
   Source<C, N*> source(int g) const {
     return {job, rows[g], span, children.first + g * children.step};
   }
-  FoldedSource<C> folded_source() const { return {job, span, groups, children, matrix}; }
+  FoldedSource<C> folded_source() const { return {job, span, groups, children, scratch}; }
+  void with_long_lines(auto use) const {
+    if constexpr (Job<C>::kFolds && !C::kDual) {
+      use(LongLines<C>{job, span, groups, children, {scratch, LongLines<C>::room(job)}});
+    }
+  }
   typename VectorSource<C>::Piece piece(Range parents) const {
     return {span.first % job.p.T, span.count, parents};
   }
@@ -116,12 +132,14 @@ struct Bundle {
     auto at = [&](Index j) { return votes.first + (j - parents.begin) * H; };
     if (job.given_votes()) {
       GivenVotes<C>{job, rows, groups, span}.read();
-    } else if (job.vectors()) {
-      for (Index n = 0; n * vectors.columns.parents < parents.size(); ++n) {
-        const Range some = parents.piece(n, vectors.columns.parents);
-        vectors.make(piece(some), groups, children, {at(some.begin), votes.step});
+    } else if (job.vectors() || long_lines) {
+      for (Index n = 0, each = this->parents(); n * each < parents.size(); ++n) {
+        const Range some = parents.piece(n, each);
+        const InGroups<Tile> to{at(some.begin), votes.step};
+        long_lines ? with_long_lines([&](const auto& source) { source.make(some, to); })
+                   : vectors.make(piece(some), groups, children, to);
       }
-    } else if (job.is_folded()) {
+    } else if (job.lane_weights) {
       if constexpr (Job<C>::kFolds) {
         for (Index j = parents.begin; j < parents.end; ++j)
           folded_source().make(j, {at(j), votes.step});
@@ -166,8 +184,13 @@ struct Bundle {
       }
       return;
     }
+    if (long_lines) {
+      return with_long_lines([&](const auto& source) {
+        source.take_back(parents, d_votes, d_children, d_weights, fresh);
+      });
+    }
     if constexpr (Job<C>::kFolds) {
-      if (job.folded && !job.given_votes()) {
+      if (job.lane_weights) {
         if (to_children) folded_source().take_back(j, d_votes, d_children);
         if (d_weights) folded_source().weight_gradient(j, d_votes, d_weights, fresh);
         return;

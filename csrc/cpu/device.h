@@ -40,7 +40,8 @@ struct Cpu {
     const Index tasks = workers > 1 && !job.holds_tiles() ? 4 * workers : workers;
     // Splitting the children, unlike the rows, reads no weight twice.
     bundles = job.holds_tiles() ? 1 : ceil_div(groups, Bundle<C>::size(job));
-    const Index splits = least<Index>(ceil_div(tasks, bundles), ceil_div(job.tiles(), kLeastTiles));
+    const Index splits = least<Index>(ceil_div(tasks, bundles),
+                                      ceil_div(job.tiles(), job.fill() < C::B ? 1 : kLeastTiles));
     bundles = most(bundles, least(groups, ceil_div(tasks, splits)));
     job.reserve(arena, splits, backward);
     auto* rows = arena.take<Rows<C::L>>(groups);

@@ -2,6 +2,7 @@
 // are neighbouring children: lane l of the folded child i is the child i * L + l.
 //
 // The sweeps do not notice. Each parent joins its lanes' sums, and each lane has its own weights.
+// But vector capsules that all share their weights keep their usual vote source.
 #pragma once
 
 #include "cpu/runs.h"
@@ -9,6 +10,8 @@
 #include "engine/product.h"
 
 namespace capsule::CAPSULE_TARGET {
+
+inline bool one_type(const Problem& p) { return p.weight.data && p.T == 1 && p.P == 1; }
 
 inline bool folds(const Problem& p, int lanes) {
   const Index rows = p.rows[1] * p.rows[2];
@@ -22,9 +25,10 @@ inline bool folds(const Problem& p, int lanes) {
   // The votes are stored, which must fit the room or take no more than the inputs do.
   const double votes = double(rows) * p.C * p.J * p.P * p.D;
   const bool fits = !p.weight.data || votes <= most(double(p.T) * p.J * p.K * p.D, p.room / 4.);
-  return dense && packed(p.weight) && packed(p.grad_weight) && fits && 2 * rows <= lanes &&
-         p.C >= lanes && !p.saved && !p.shared_votes && (p.T == p.C || p.T % lanes == 0) &&
-         !(p.over == Over::children && p.couplings.data);
+  const bool by_lanes = packed(p.weight) && packed(p.grad_weight) && !p.shared_votes &&
+                        (p.T == p.C || p.T % lanes == 0);
+  return dense && (by_lanes || one_type(p)) && fits && 2 * rows <= lanes && p.C >= lanes &&
+         !p.saved && !(p.over == Over::children && p.couplings.data);
 }
 
 template <class C>
@@ -42,9 +46,11 @@ Job<C> folded(Problem p) {
   for (View* view : {&p.output, &p.grad_output, &p.grad_parameters}) fold(*view, false);
   p.rows[0] = p.rows[1], p.rows[1] = p.map[0] = p.rows[2], p.rows[2] = p.map[1] = L;
   Job<C> job(p, all_groups<C>(p));
-  job.folded = true;
+  job.folded = true, job.lane_weights = p.weight.data && !one_type(p);
   job.absent = p.C % L ? ~0u << p.C % L : 0;
   job.I = job.p.C = ceil_div(p.C, L), job.p.T = ceil_div(p.T, L);
+  // Threads share out tiles, and a large layer may have few.
+  if (job.lane_weights && p.K >= 16) job.places = most(least(job.I / (4 * p.workers), C::B), 1);
   return job;
 }
 

@@ -11,6 +11,7 @@
 namespace capsule::CAPSULE_TARGET {
 
 constexpr int kCacheLine = 64;
+constexpr int kRegisters = CAPSULE_VECTOR_BYTES == 64 ? 32 : 16;
 
 // What is fetched ahead may lie outside its tensor, where a pointer may not.
 template <class Scalar>
@@ -20,6 +21,14 @@ CAPSULE_FN std::uintptr_t address(const void* data, Index offset) {
 CAPSULE_FN void fetch_soon(std::uintptr_t at) {
   __builtin_prefetch(reinterpret_cast<void*>(at), 0, 2);
 }
+// Returns where those bytes end.
+CAPSULE_FN std::uintptr_t fetch_soon(std::uintptr_t at, Index bytes) {
+  for (Index b = 0; b < bytes; b += kCacheLine) fetch_soon(at + b);
+  return at + bytes;
+}
+
+// In place of a count of lanes.
+struct AllLanes {};
 
 template <class Scalar_, int L>
 struct Lanes {
@@ -44,14 +53,40 @@ struct Lanes {
     for (int l = 0; l < L; ++l) x.lane[l] = make(l);
     return x;
   }
-  static CAPSULE_FN Lanes load(const Scalar* from) {
+  static CAPSULE_FN Lanes load(const Scalar* from, AllLanes = {}) {
     Lanes x;
     __builtin_memcpy(&x.lane, from, kBytes);
     return x;
   }
-  CAPSULE_FN void store(Scalar* to) const {
+  CAPSULE_FN void store(Scalar* to, AllLanes = {}) const {
     typedef Scalar Unaligned __attribute__((vector_size(kBytes), aligned(sizeof(Scalar))));
     *reinterpret_cast<Unaligned*>(to) = lane;
+  }
+
+  // Only the first `count` lanes, which are fewer than L, touch memory. The others load 0.
+  static CAPSULE_FN Lanes load(const Scalar* from, int count) {
+#ifdef __AVX512F__
+    if constexpr (kFloat && L == 16) return of(_mm512_maskz_loadu_ps((1 << count) - 1, from));
+#endif
+#ifdef __AVX2__
+    if constexpr (kFloat && L == 8) {
+      const auto mask = _mm256_set1_epi32(count), place = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+      return of(_mm256_maskload_ps(from, _mm256_cmpgt_epi32(mask, place)));
+    }
+#endif
+    return each([&](int l) { return l < count ? from[l] : 0; });
+  }
+  CAPSULE_FN void store(Scalar* to, int count) const {
+#ifdef __AVX512F__
+    if constexpr (kFloat && L == 16) return _mm512_mask_storeu_ps(to, (1 << count) - 1, lane);
+#endif
+    // In halves, quarters and so on: AVX2's masked store is very slow before Zen 4.
+    if constexpr (L > 1) {
+      Lanes<Scalar, L / 2> half[2];
+      __builtin_memcpy(half, &lane, kBytes);
+      if (count < L / 2) return half[0].store(to, count);
+      half[0].store(to), half[1].store(to + L / 2, count - L / 2);
+    }
   }
 
   friend CAPSULE_FN Lanes operator-(Lanes a) { return of(-a.lane); }
@@ -66,6 +101,9 @@ struct Lanes {
     return of(a.lane < b.lane ? x.lane : y.lane);
   }
   friend CAPSULE_FN bool any_less(Lanes a, Lanes b) {
+#ifdef __AVX512F__
+    if constexpr (kFloat && L == 16) return _mm512_cmp_ps_mask(a.lane, b.lane, _CMP_LT_OQ);
+#endif
     auto less = a.lane < b.lane;
 #ifdef __AVX2__
     if constexpr (kBytes == 32) return _mm256_movemask_ps((__m256)less);

@@ -10,12 +10,23 @@ template <class Algorithm, class Shape, class Scalar, bool Dual>
 using Pick =
     Config<Algorithm, Shape, Scalar, Dual, CAPSULE_VECTOR_BYTES / sizeof(Scalar), Dual ? 2 : 4, 1>;
 
+// With 32 registers, eight children halve the loads and stores of their parents' state.
+template <class Algorithm, class Shape, class Scalar, bool Dual>
+using PickWide =
+    Config<Algorithm, Shape, Scalar, Dual, CAPSULE_VECTOR_BYTES / sizeof(Scalar), Dual ? 2 : 8, 1>;
+
 template <class Algorithm, class Scalar>
 std::size_t routing(const Problem& p, bool backward, void* workspace) {
   // A VectorSource is as fast at every size, so only poses gain from a fixed shape.
   if constexpr (CAPSULE_TUNED && sizeof(Scalar) == 4 && Algorithm::Tuned::kP > 1) {
     using Tuned = typename Algorithm::Tuned;
     if (Tuned::fits(p) && !folds(p, CAPSULE_VECTOR_BYTES / sizeof(Scalar))) {
+      if constexpr (kRegisters == 32) {
+        const int types = least(p.T, p.C);
+        if (ceil_div(types, 8) * 16 <= ceil_div(types, 4) * 9) {
+          return route_as<Algorithm, Tuned, Scalar, Cpu, PickWide>(p, backward, workspace);
+        }
+      }
       return route_as<Algorithm, Tuned, Scalar, Cpu, Pick>(p, backward, workspace);
     }
   }

@@ -64,6 +64,17 @@ CAPSULE_FN void transpose(N (&x)[L]) {
   }
 }
 
+// The same for a whole square, of which only the first half of the results is wanted: with the
+// widest stage first, the others have half the work.
+template <class N, int L>
+CAPSULE_FN void transpose_half(N (&x)[L]) {
+  if constexpr (L >= 8) {
+    CAPSULE_UNROLL
+    for (int l = 0; l < L / 2; ++l) x[l] = halves<L / 2, false>(x[l], x[l + L / 2]);
+  }
+  transpose<L >= 8 ? L / 2 : L>(x);
+}
+
 // x[e] becomes entry e of each line(l).
 template <class Scalar, int L>
 CAPSULE_FN void load_transposed(Lanes<Scalar, L> (&x)[L], auto line) {
@@ -110,16 +121,36 @@ CAPSULE_FN void in_blocks(int count, auto move) {
   if (count % L) move(count - L, L - count % L);
 }
 
+constexpr int kShortestRun = 3;  // that is worth a transposition
+
 // The run comes by reference: copying a struct that was just written waits for those stores.
 template <class Scalar, int L>
 CAPSULE_KERNEL void read_run(const Scalar* data, const Cursor<L>& at, const Run& run, auto put) {
   using Plain = Lanes<Scalar, L>;
-  if (at.valid && run.stride == 1 && run.count >= L) {
+  if (at.valid && run.stride == 1 && run.count >= kShortestRun) {
     // A lane that is not valid reads another's entries, and then drops them.
     const Scalar* line[L];
     const int spare = __builtin_ctz(at.valid);
     CAPSULE_UNROLL
     for (int l = 0; l < L; ++l) line[l] = data + at.offset[at.has(l) ? l : spare] + run.offset;
+    const bool all = at.valid == (1u << L) - 1;
+    if (const int count = run.count; count < L) {
+      Plain block[L];
+      CAPSULE_UNROLL
+      for (int l = 0; l < L; ++l) block[l] = Plain::load(line[l], count);
+      if (!all) {
+        CAPSULE_UNROLL
+        for (int l = 0; l < L; ++l) block[l] = at.has(l) ? block[l] : Plain(0);
+      }
+      auto put_all = [&](int most) {
+        CAPSULE_UNROLL
+        for (int e = 0; e < most; ++e) {
+          if (e < count) put(e, block[e]);
+        }
+      };
+      if (count <= L / 2) return transpose_half(block), put_all(L / 2);
+      return transpose<L>(block), put_all(L - 1);
+    }
     auto read = [&](auto kept) {
       in_blocks<L>(run.count, [&](int e, int) {
         Plain block[L];
@@ -128,7 +159,7 @@ CAPSULE_KERNEL void read_run(const Scalar* data, const Cursor<L>& at, const Run&
         for (int l = 0; l < L; ++l) put(e + l, kept(block[l]));
       });
     };
-    if (at.valid == (1u << L) - 1) return read([](Plain x) { return x; });
+    if (all) return read([](Plain x) { return x; });
     const Plain valid = Plain::each([&](int l) { return at.has(l); });
     return read([&](Plain x) { return if_less(Plain(0), valid, x, Plain(0)); });
   }
@@ -162,6 +193,21 @@ CAPSULE_KERNEL void write_run(Scalar* data, const Cursor<L>& at, const Run& run,
     };
     // The usual case has no test in its loop.
     return at.valid == (1u << L) - 1 && !add ? move(~0u, false) : move(at.valid, add);
+  }
+  if (const int count = run.count; run.stride == 1 && count >= kShortestRun) {
+    auto move = [&](int most) {
+      Plain block[L];
+      CAPSULE_UNROLL
+      for (int e = 0; e < L; ++e) block[e] = e < most ? get(least(e, count - 1)) : Plain(0);
+      transpose<L>(block);
+      CAPSULE_UNROLL
+      for (int l = 0; l < L; ++l) {
+        if (!at.has(l)) continue;
+        Scalar* to = data + at.offset[l] + run.offset;
+        (add ? Plain::load(to, count) + block[l] : block[l]).store(to, count);
+      }
+    };
+    return count <= L / 2 ? move(L / 2) : move(L - 1);
   }
   const bool adjacent = side_by_side(at);
   for (int e = 0; e < run.count; ++e) {

@@ -36,6 +36,7 @@ struct Shares {
     weights = p.grad_weight.data ? job.weights : 0;
     share = job.groups.size();
     const int layers = job.memo_layers(backward);
+    job.memo_width = 1 + backward;
     if (job.folded) {
       job.stored = true, job.remembered = layers && memo_bytes(layers) * share <= p.room;
       return;
@@ -47,7 +48,8 @@ struct Shares {
       if (layers && holds(false, layers)) return;
     }
     job.stored = job.remembered = false;
-    if (alone() && each() >= Bundle<C>::size(job)) work_alone(units(Bundle<C>::size(job)));
+    if (alone() && (windows() || each() >= Bundle<C>::size(job)))
+      work_alone(units(Bundle<C>::size(job)));
   }
 
   // Whether making the votes again costs about as much as reading them from L3.
@@ -57,15 +59,22 @@ struct Shares {
   Index memo_bytes(int layers) const {
     return layers * job.memo_in_group() * sizeof(typename C::Tile);
   }
-  // A weight is read, and its gradient written, once for each share.
-  Index fewest() const { return job.given_votes() ? 1 : least<Index>(job.groups.size(), 2); }
+  // A weight is read, and its gradient written, once for each share. A pose uses it P times.
+  Index fewest() const {
+    return job.given_votes() || (job.p.P > 1 && !job.stored) ? 1
+                                                             : least<Index>(job.groups.size(), 2);
+  }
+  // Threads that work together on windows trade a child's numbers between passes, which is slow
+  // where their cores share no cache.
+  bool windows() const { return job.I > job.p.C; }
 
   // Threads work alone if the rows divide evenly, and more weight gradients cost little.
   bool alone() const {
     const Index groups = job.groups.size(), workers = job.p.workers;
     const double entries = double(groups) * C::L * job.I * job.p.J * job.H();
-    return each() * workers <= groups + groups / 8 && each() >= fewest() &&
-           (workers - 1) * job.weights <= entries / (cheap() ? 32 : 4);
+    const Index spare = (workers - 1) * job.weights;
+    return each() * workers <= groups + groups / (windows() ? 3 : 8) && each() >= fewest() &&
+           spare <= entries / (cheap() && spare > 1 << 18 ? 32 : 4);
   }
 
   void work_alone(Index size) {
@@ -74,10 +83,12 @@ struct Shares {
     // Spare parts even out the finish, where they cost no more gradients.
     parts =
         weights || workers == 1 ? workers : most(workers, least(8 * workers, groups / share / 4));
+    parts =
+        least(parts, ceil_div(groups, unit));  // an empty one would leave its gradient unwritten
     job.p.workers = 1;
   }
 
-  // Plans for that if there is room. The sizes were timed on two Zen 3 cores with 32 MB of L3.
+  // Plans for that if there is room. The sizes were timed on two cores with 32 MB of L3.
   bool holds(bool votes, int layers) {
     const Problem& p = job.p;
     const Index groups = job.groups.size(), workers = p.workers;
@@ -89,14 +100,15 @@ struct Shares {
     if (!votes && all_votes > p.room) room = least(room, all_votes / 8);
     const Index fit =
         room / Index(votes * job.stored_in_group() * sizeof(typename C::Tile) + memo_bytes(layers));
-    const Index wanted = cheap() ? 4 : Bundle<C>::size(job);
+    const Index wanted = job.given_votes() ? Bundle<C>::size(job) : cheap() || C::L > 8 ? 4 : 8;
     if (alone() && units(fewest()) * workers <= fit) {
       work_alone(least(units(wanted), fit / workers / unit * unit));
       return true;
     }
+    if (alone() && windows()) return false;
     if (least(groups, units(most(fewest(), workers))) > fit) return false;
     if (unit > 1 && votes) return groups <= fit / 4;
-    share = least(groups, least(fit / unit * unit, units(most(wanted, workers))));
+    share = least(groups, least(most(fit / unit * unit, unit), units(most(wanted, workers))));
     return true;
   }
 

@@ -77,15 +77,21 @@ std::size_t squash_as(const SquashProblem& p, void* workspace) {
   Arena arena{workspace};
   Tile* scratch = arena.take<Tile>(workers * each);
   if (!workspace) return arena.used;
-  constexpr Index kTile = B * C::L, kTilesInTask = 16;
-  in_parallel(workers, ceil_div(tiles, kTilesInTask), [&](Index task, int worker) {
-    const Range mine = Range{0, tiles}.piece(task, kTilesInTask);
+  using Scalar = typename C::Scalar;
+  constexpr Index kTile = B * C::L, kAhead = 4096;
+  const Index bytes = p.inner > 1 ? 0 : least<Index>(kTile * p.size * sizeof(Scalar), kAhead);
+  // One stretch each: two threads that fault on the same huge page both clear it.
+  in_parallel(workers, workers, [&](Index part, int worker) {
+    const Range mine = Range{0, tiles}.part(part, workers);
     Cursor<C::L> at[B];
     for (Index n = mine.begin, shift = 0; n < mine.end; ++n, shift += kTile * p.size) {
       // Along the last axis, each full tile lies like the one before.
       if (n == mine.begin || p.inner > 1 || n == tiles - 1) {
         for (int b = 0; b < B; ++b) at[b] = vectors_from<C::L>(p, n * kTile + b * C::L);
         shift = 0;
+      }
+      for (void* input : {p.x, p.tangent, p.grad}) {
+        if (input) fetch_soon(address<Scalar>(input, n * kTile * p.size) + kAhead, bytes);
       }
       squash_tile<C>(p, at, shift, scratch + worker * each);
     }
@@ -142,7 +148,7 @@ void votes(const VotesProblem& p) {
   const Index children = most<Index>((1 << 14) / (p.J * p.K * p.D), 1);
   const Index across = ceil_div(p.I, children);
   const int workers = p.N * p.I * p.J * p.P * p.D < 1 << 15 ? 1 : p.workers;
-  in_parallel(workers, ceil_div(p.N, kRowsInTask) * across, [&](Index task, int) {
+  in_stretches(workers, ceil_div(p.N, kRowsInTask) * across, [&](Index task, int) {
     const Range rows = Range{0, p.N}.piece(task / across, kRowsInTask);
     const Range mine = Range{0, p.I}.piece(task % across, children);
     for (Index n = 0; n * kRows < rows.size(); ++n) {

@@ -32,7 +32,7 @@ struct SweepWorker {
     const Job<C>& job = bundle.job;
     // Where no parent waits for another, they all reuse the first one's room for votes.
     const bool apart = !job.p.shared_votes && (job.made_ahead() || pass.revisits(job));
-    Team<C> team{job.p.J, apart ? job.H() : 0, job.sum_fields(job.H())};
+    Team<C> team{job.p.J, apart ? job.H() : 0, job.memo_width, job.sum_fields(job.H())};
     for (int g = 0; first && g < bundle.groups; ++g) {
       for (int j = 0; j < job.p.J; ++j) pass.start(job, job.sums(split, bundle.rows[g].group, j));
     }
@@ -47,6 +47,7 @@ struct SweepWorker {
         team.votes = job.stores() ? job.stored_votes(group, span) : votes.first + g * votes.step;
         team.pairs = layer < 0 ? pairs : job.memo_of(layer, group, span);
         team.sums = job.sums(split, group, 0).first;
+        team.next_pairs = layer < 0 ? 0 : address<Tile>(team.pairs, job.memo_in_tile());
         pass(job, team, bundle.rows[g], span);
       }
     }

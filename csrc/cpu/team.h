@@ -1,6 +1,7 @@
 // On a CPU one thread has all of a tile's parents, and keeps their votes in its cache.
 #pragma once
 
+#include "cpu/lanes.h"
 #include "engine/job.h"
 
 namespace capsule::CAPSULE_TARGET {
@@ -16,28 +17,30 @@ struct Team {
   };
 
   int J;
-  Index vote_step, sum_step;  // from one parent to the next
-  N* children;                // [B, E]
-  Tile* votes;                // [J, H]
-  Tile* pairs;                // [J, 2]
-  N* sums;                    // [J, fields]
+  Index vote_step, pair_step, sum_step;  // from one parent to the next
+  N* children;                           // [B, E]
+  Tile* votes;                           // [J, H]
+  Tile* pairs;                           // [J, 1 or 2]
+  N* sums;                               // [J, fields]
+  std::uintptr_t next_pairs;  // the next tile's memo, which this one's first loop asks for; or 0
 
   CAPSULE_FN N* stage(const Rows<C::L>&, const Span&) const { return children; }
 
-  CAPSULE_FN void parents(auto visit) const {
-    Own own{votes, pairs, sums};
-    for (int j = 0, count = J; j < count; ++j) {
-      visit(j, own);
-      own.votes += vote_step, own.pair += 2, own.sums += sum_step;
-    }
-  }
+  CAPSULE_FN void parents(auto visit) { walk<1>(0, visit); }
 
   // The last parents' votes are the likeliest to be still in the cache.
-  CAPSULE_FN void parents_again(auto visit) const {
-    Own own{votes + J * vote_step, pairs + 2 * Index(J), sums + J * sum_step};
-    for (int j = J - 1; j >= 0; --j) {
-      own.votes -= vote_step, own.pair -= 2, own.sums -= sum_step;
+  CAPSULE_FN void parents_again(auto visit) { walk<-1>(J - 1, visit); }
+
+  template <int Way>
+  CAPSULE_FN void walk(int j, auto visit) {
+    Own own{votes + j * vote_step, pairs + j * pair_step, sums + j * sum_step};
+    auto ahead = next_pairs;
+    next_pairs = 0;
+    for (int left = J;; j += Way) {
+      if (ahead) ahead = fetch_soon(ahead, pair_step * sizeof(Tile));
       visit(j, own);
+      if (!--left) return;
+      own.votes += Way * vote_step, own.pair += Way * pair_step, own.sums += Way * sum_step;
     }
   }
 

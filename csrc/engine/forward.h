@@ -88,7 +88,9 @@ struct ForwardSweep {
     const Problem& p = job.p;
     const bool flat = pairs.flat(it.t);
     // The top that the odds in the memo are relative to.
-    auto own_top = [&]() -> Tile& { return job.memo_of(0, pairs.rows.group, pairs.span)[2 * p.J]; };
+    auto own_top = [&]() -> Tile& {
+      return job.memo_of(0, pairs.rows.group, pairs.span)[job.memo_in_tile() - 1];
+    };
     Norm<Tile> norm{0, 0};
     if (half == Half::gather) {
       norm = pairs.norm(it.t, 0);

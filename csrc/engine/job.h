@@ -81,12 +81,15 @@ struct Job {
   // Only a CPU sets these; see cpu/shares.h and cpu/fold.h.
   static constexpr bool kFolds = !C::kOnGpu && !Shape::kFixed;
   bool stored = false;           // the votes are made once, and wait in `votes`
-  bool remembered = false;       // a sweep leaves two numbers a pair in `memo`, for the later ones
+  bool remembered = false;       // a sweep leaves its pairs' numbers in `memo`, for the later ones
+  int memo_width = 2;            // that many a pair: forward alone needs one
   bool folded = false;           // the lanes of a group are children of one row
+  bool lane_weights = false;     // and each of those has weights of its own
   bool continues = false;        // earlier groups have begun the weights' gradient
+  int places = C::B;             // how many children a tile of a folded job takes
   unsigned absent = 0;           // the lanes that the last folded child lacks
   typename C::Tile* votes;       // [groups, tiles, (J, H) and then the J logits]
-  typename C::Tile* memo;        // [layers, groups, tiles, (J, 2) and then one of each child]
+  typename C::Tile* memo;        // [layers, groups, tiles, (J, width) and then one of each child]
   const Rows<C::L>* all_rows;    // [groups]
   Range held;                    // the groups of those three
   Index stored_step, memo_step;  // from one group to the next
@@ -134,7 +137,9 @@ struct Job {
   CAPSULE_HOST_FN bool remembers() const { return !C::kOnGpu && remembered; }
   CAPSULE_HOST_FN bool holds_tiles() const { return stores() || remembers(); }
   // Whether a CPU's VectorSource makes the votes, and so whether they are made before a sweep asks.
-  CAPSULE_HOST_FN bool vectors() const { return kFolds && p.P == 1 && p.weight.data && !folded; }
+  CAPSULE_HOST_FN bool vectors() const {
+    return kFolds && p.P == 1 && p.weight.data && !lane_weights;
+  }
   CAPSULE_HOST_FN bool made_ahead() const { return stores() || vectors(); }
   CAPSULE_HOST_FN int voters() const { return p.shared_votes ? 1 : p.J; }  // votes of a child
   CAPSULE_HOST_FN bool is_folded() const { return kFolds && folded; }
@@ -169,10 +174,11 @@ struct Job {
     return backward && !last_sum_only() ? p.iterations - 1
                                         : p.over == Over::windows && p.iterations > 1;
   }
-  CAPSULE_HOST_FN Index memo_in_group() const { return tiles() * (2 * Index(p.J) + 1) | 1; }
+  CAPSULE_HOST_FN Index memo_in_tile() const { return memo_width * Index(p.J) + 1; }
+  CAPSULE_HOST_FN Index memo_in_group() const { return tiles() * memo_in_tile() | 1; }
   CAPSULE_FN typename C::Tile* memo_of(int layer, Index group, const Span& span) const {
     return memo + (layer * held.size() + group - held.begin) * memo_step +
-           span.tile * (2 * Index(p.J) + 1);
+           span.tile * memo_in_tile();
   }
 
   // What backward reads of one group's parents.
@@ -184,8 +190,9 @@ struct Job {
   // A last child that lacks some lanes has a tile of its own.
   CAPSULE_HOST_FN bool ragged() const { return kFolds && absent; }
   CAPSULE_HOST_FN int tiles_of(int count) const {
-    return (count - ragged() + C::B - 1) / C::B + ragged();
+    return (count - ragged() + fill() - 1) / fill() + ragged();
   }
+  CAPSULE_HOST_FN int fill() const { return kFolds ? places : C::B; }
   // The last sweep's tiles hold each type once at most, unless that would leave them too empty and
   // the source allows more.
   CAPSULE_HOST_FN bool few_types() const { return p.T < least(p.C, 3 * C::B) && p.T % C::B; }
@@ -202,7 +209,7 @@ struct Job {
   }
   // The n-th tile of the `count` children at a position that begin with `channel`.
   CAPSULE_FN Span span(int position, int channel, int count, int n) const {
-    const int whole = count - ragged(), skipped = ragged() ? least(n * C::B, whole) : n * C::B;
+    const int whole = count - ragged(), skipped = ragged() ? least(n * fill(), whole) : n * fill();
     const bool lacking = ragged() && skipped == whole;
     const int number = holds_tiles() ? (position * p.C + channel) / count * tiles_of(count) + n : 0;
     channel += skipped;
@@ -210,7 +217,7 @@ struct Job {
             position % p.kernel[1],
             channel,
             position * p.C + channel,
-            lacking ? 1 : least(whole - skipped, C::B),
+            lacking ? 1 : least(whole - skipped, fill()),
             lacking ? absent : 0,
             number};
   }

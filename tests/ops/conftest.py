@@ -62,7 +62,7 @@ def backend(request, monkeypatch):
                 pytest.skip("stands in for a GPU, on Linux")
             real = backends.Backend(request.getfixturevalue("emulated_module"), "cuda", 2, True)
         elif name == "no-room":
-            real = dataclasses.replace(backends.cpu, workers=3, room=0)
+            real = dataclasses.replace(backends.cpu, workers=3, room=0, narrow=None)
         elif name in backends.cpu.module.instruction_sets:
             real = backends.Backend(backends.cpu.module, name, workers=3)
         else:

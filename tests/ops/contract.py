@@ -14,12 +14,13 @@ class Backend:
         self.name, self.module = name, real.module
         self.device = "cuda" if name == "cuda" else "cpu"
         self.kernels = dataclasses.replace(real, module=self)
-        self.ran = []
+        self.ran, self.targets = [], set()
 
     def route(self, target, fields, backward, allocate):
         self.ran.append(
             "double backward" if fields["dual"] else "backward" if backward else "forward"
         )
+        self.targets.add(target)
         self.module.route(target, fields, backward, allocate)
 
     def squash(self, *arguments):

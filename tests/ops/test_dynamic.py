@@ -213,7 +213,8 @@ def test_one_vote_for_every_parent(backend, over, types, options):
     ("rows", "weight", "way"),
     [
         (512, (1, 8, 64, 64), algebra.route_in_child_space),
-        (1, (1, 8, 64, 64), algebra.route_stored_votes),
+        (4, (1, 8, 64, 64), algebra.route_stored_votes),
+        (1, (1, 8, 64, 64), None),
         (8, (1, 8, 64, 64), None),
         (10**6, (1, 8, 8, 8), None),
         (512, (1, 1, 64, 64), None),

@@ -182,7 +182,7 @@ def peak_bytes(step, device):
     return torch.tensor(changes).cumsum(0).max().item()
 
 
-@pytest.mark.parametrize("backend", ["avx2", "cuda"], indirect=True)
+@pytest.mark.parametrize("backend", ["avx2", "avx512", "cuda"], indirect=True)
 @pytest.mark.parametrize("I", [4608, pytest.param(346_112, marks=pytest.mark.huge)])
 def test_no_votes_are_stored(backend, I):
     u, weight = backend.move(dynamic_inputs((16,), I, J=10, K=8, D=16)).values()

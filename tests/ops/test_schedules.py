@@ -17,8 +17,8 @@ cpus = pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512"], indire
 # From no stored votes, through a few groups' at a time, to all.
 machines = st.fixed_dictionaries(
     {
-        "workers": st.integers(1, 4),
-        "room": st.sampled_from([0, 1 << 16, 1 << 19, 1 << 21, 24 << 20]),
+        "workers": st.integers(1, 4) | st.integers(5, 24),
+        "room": st.sampled_from([0, *(1 << n for n in range(16, 24)), 24 << 20]),
     }
 )
 
@@ -93,7 +93,7 @@ def test_many_rows_go_in_shares(backend, machine, data, prepare):
 @given(
     machine=machines,
     rows=FEW_ROWS | MANY_ROWS,
-    children=st.sampled_from([(17, 17), (43, 43), (48, 16), (64, 32), (24, 12), (20, 5)]),
+    children=st.sampled_from([(17, 17), (43, 43), (48, 16), (64, 32), (24, 12), (20, 5), (37, 1)]),
     sizes=st.sampled_from([(4, 4, 4), (2, 3, 2), (1, 9, 3)]),
     given=st.booleans(),
     prepare=layouts(["pose", "weight", "activation"]),
@@ -108,8 +108,9 @@ def test_em_folds_and_shares(backend, machine, rows, children, sizes, given, pre
 @settings(max_examples=20)
 @given(
     machine=machines,
-    images=st.integers(7, 40),
+    images=st.integers(1, 40),
     size=st.tuples(st.integers(3, 6), st.integers(3, 6)),
+    types=st.sampled_from([5, 9]),  # with 32 registers, a tile of 8 and tiles of 4
     pose=st.sampled_from([(4, 4, 4), (2, 3, 2), (1, 5, 3)]),
     options=st.fixed_dictionaries(
         {
@@ -119,8 +120,8 @@ def test_em_folds_and_shares(backend, machine, rows, children, sizes, given, pre
         }
     ),
 )
-def test_shares_of_windows_hold_whole_images(backend, machine, images, size, pose, options):
-    inputs = conv_inputs(images, *size, 5, 3, *pose, kernel=(3, 2))
+def test_shares_of_windows_hold_whole_images(backend, machine, images, size, types, pose, options):
+    inputs = conv_inputs(images, *size, types, 3, *pose, kernel=(3, 2))
     check_on(machine, backend, "em_routing_conv2d", inputs | options)
 
 
@@ -134,6 +135,43 @@ def test_a_memo_with_no_stored_votes(backend, workers, name):
     else:
         inputs, room = conv_inputs(40, 4, 3, 5, 9, 4, 4, 4, kernel=(3, 2)), 400_000
     check_on({"workers": workers, "room": room}, backend, name, inputs)
+
+
+@cpus
+@pytest.mark.parametrize("room", [1 << n for n in range(18, 24)])
+def test_room_for_every_row_but_not_for_a_round_share(backend, room):
+    """With 49 windows an image, a share of whole images and whole groups would be 49 groups."""
+    inputs = conv_inputs(2, 8, 8, 3, 9, 4, 4, 4, kernel=(2, 2))
+    check_on({"workers": 2, "room": room}, backend, "em_routing_conv2d", inputs)
+
+
+@cpus
+def test_more_threads_than_shares(backend):
+    """Eight shares of nine groups, where each thread would have a weight gradient of its own."""
+    images = 8 * {"baseline": 4, "avx2": 8, "avx512": 16}[backend.name]
+    inputs = conv_inputs(images, 4, 4, 2, 3, 4, 4, 4, kernel=(2, 2))
+    check_on({"workers": 9, "room": 0}, backend, "em_routing_conv2d", inputs)
+
+
+@cpus
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(
+    ("I", "T", "J", "K", "D"),
+    [(50, 50, 5, 33, 64), (35, 35, 19, 17, 21), (64, 32, 40, 3, 8), (70, 1, 3, 9, 20)],
+)
+def test_few_rows_of_long_capsules(backend, rows, I, T, J, K, D):
+    check_on({"workers": 2}, backend, "dynamic_routing", dynamic_inputs((rows,), I, J, K, D, T))
+
+
+@pytest.mark.parametrize("backend", ["avx512"], indirect=True)
+@pytest.mark.parametrize(
+    ("rows", "types", "target"),
+    [(4, 32, "avx512"), (4, 8, "avx2"), (5, 32, "avx2"), (8, 32, "avx2"), (9, 32, "avx512")],
+)
+def test_rows_that_would_leave_half_the_lanes_idle_take_fewer(backend, rows, types, target):
+    inputs = dynamic_inputs((rows,), 32, T=types)
+    check_on({"narrow": "avx2"}, backend, "dynamic_routing", inputs)
+    assert backend.targets == {target}
 
 
 @cpus
