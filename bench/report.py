@@ -1,6 +1,7 @@
 """The measurements as JSON, Markdown tables and a chart.
 
-`python -m bench.report FILE.json` makes the tables and the chart again from a saved run.
+`python -m bench.report FILE.json` makes the tables and the chart again from a saved run. A second
+file, from the same machine on another instruction set, becomes a column of `FILE+ISA.json`.
 """
 
 import json
@@ -28,7 +29,7 @@ def _cases(run: Row) -> dict[str, list[Row]]:
             MODES[row["mode"]],
             row["setting"],
         )
-        parts += (row["dtype"] * (row["dtype"] != "float32"),)
+        parts += (row["dtype"] * (row["dtype"] != "float32"), row.get("isa", ""))
         cases.setdefault(", ".join(filter(None, parts)), []).append(row)
     return cases
 
@@ -182,8 +183,36 @@ def save(run: Row, path: Path) -> None:
     chart(run).savefig(path.with_suffix(".png"), dpi=110)
 
 
+def load(path: Path) -> Row:
+    run = json.loads(path.read_text())
+    if run["format"] == 1:  # it had one dtype, and no sweep
+        run["rows"] = [{"dtype": run["dtype"], "varied": ""} | row for row in run["rows"]]
+    return run
+
+
+def _isa(run: Row) -> str:
+    return run["hardware"].rpartition(", ")[2]
+
+
+def joined(run: Row, other: Row) -> Row:
+    """`run`, with its usual cases once more as `other` measured them."""
+
+    def case(row: Row) -> tuple:
+        return tuple(row[key] for key in ("workload", "batch", "mode", "setting", "dtype"))
+
+    usual = {case(row) for row in run["rows"] if not row["varied"]}
+    label = {"varied": _isa(other), "isa": _isa(other)}
+    more = [
+        row | label
+        for row in other["rows"]
+        if case(row) in usual and row["contender"] not in OURS[1:]
+    ]
+    return run | {"rows": run["rows"] + more}
+
+
 if __name__ == "__main__":
-    saved = json.loads(Path(sys.argv[1]).read_text())
-    if saved["format"] == 1:  # it had one dtype, and no sweep
-        saved["rows"] = [{"dtype": saved["dtype"], "varied": ""} | row for row in saved["rows"]]
-    save(saved, Path(sys.argv[1]))
+    path = Path(sys.argv[1])
+    saved = load(path)
+    for other in map(load, map(Path, sys.argv[2:])):
+        saved, path = joined(saved, other), path.with_stem(f"{path.stem}+{_isa(other)}")
+    save(saved, path)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import machine
+from bench import machine, report
 from bench.case import Case
 from bench.catalogue import CATALOGUE, random_workload, select
 from bench.plan import Entry
@@ -71,6 +71,22 @@ def test_choosing_workloads():
     assert select("eeg,random-4") == [CATALOGUE["eeg"], random_workload(4)]
     with pytest.raises(ValueError, match=r"'capsnett'; choose from .*capsnet"):
         select("capsnett")
+
+
+def test_another_instruction_set_is_a_column_with_its_own_baseline():
+    def run(isa, **seconds):
+        case = {"workload": "w", "batch": 8, "mode": "train", "setting": "", "dtype": "float32"}
+        sizes = dict.fromkeys(["memory", "votes_bytes", "least_traffic", "multiply_adds"], 1)
+        rows = [
+            case | sizes | {"varied": "", "contender": name, "form": "", "seconds": s, "error": 0}
+            for name, s in seconds.items()
+        ]
+        limits = {"multiply_add_peak": 1, "copy_bandwidth": 1}
+        return {"hardware": f"CPU, {isa}", "torch": "2", "rows": rows, **limits}
+
+    both = report.joined(run("avx512", ours=1, eager=6), run("avx2", ours=2, layer=1, eager=5))
+    header, _, line = (x.replace("|", " ").split() for x in report.markdown(both).splitlines()[-3:])
+    assert (header[-2:], line[-2:]) == (["function", "avx2"], ["6.0×", "2.5×"])
 
 
 def test_one_command_prints_and_saves_the_report(tmp_path):
