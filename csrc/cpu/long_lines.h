@@ -111,7 +111,6 @@ struct LongLines {
                 });
   }
 
-  static CAPSULE_FN Scalar* scalars(Plain* numbers) { return reinterpret_cast<Scalar*>(numbers); }
   CAPSULE_FN unsigned lanes() const { return ((1u << L) - 1) & ~span.absent; }
 
   // The entries of an unfolded child, which lie L apart.

@@ -15,6 +15,11 @@ struct InGroups {
   Index step;
 };
 
+template <class Number>
+CAPSULE_FN auto* scalars(Number* numbers) {
+  return reinterpret_cast<typename Number::Scalar*>(numbers);
+}
+
 // One stage of a transposition, which takes half of the lanes from each of a and b. Within four
 // lanes those are the even (High: odd) ones, which is one instruction and twice over transposes
 // them. Beyond, they are the first (High: second) Width of each 2 * Width.
@@ -64,8 +69,8 @@ CAPSULE_FN void transpose(N (&x)[L]) {
   }
 }
 
-// The same for a whole square, of which only the first half of the results is wanted: with the
-// widest stage first, the others have half the work.
+// Transposes all the lanes, for the first half of the results alone: with the widest stage first,
+// the others have half the work.
 template <class N, int L>
 CAPSULE_FN void transpose_half(N (&x)[L]) {
   if constexpr (L >= 8) {

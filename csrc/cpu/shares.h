@@ -48,8 +48,9 @@ struct Shares {
       if (layers && holds(false, layers)) return;
     }
     job.stored = job.remembered = false;
-    if (alone() && (windows() || each() >= Bundle<C>::size(job)))
+    if (alone() && (windows() || each() >= Bundle<C>::size(job))) {
       work_alone(units(Bundle<C>::size(job)));
+    }
   }
 
   // Whether making the votes again costs about as much as reading them from L3.
@@ -61,8 +62,8 @@ struct Shares {
   }
   // A weight is read, and its gradient written, once for each share. A pose uses it P times.
   Index fewest() const {
-    return job.given_votes() || (job.p.P > 1 && !job.stored) ? 1
-                                                             : least<Index>(job.groups.size(), 2);
+    if (job.given_votes() || (job.p.P > 1 && !job.stored)) return 1;
+    return least<Index>(job.groups.size(), 2);
   }
   // Threads that work together on windows trade a child's numbers between passes, which is slow
   // where their cores share no cache.
@@ -83,8 +84,8 @@ struct Shares {
     // Spare parts even out the finish, where they cost no more gradients.
     parts =
         weights || workers == 1 ? workers : most(workers, least(8 * workers, groups / share / 4));
-    parts =
-        least(parts, ceil_div(groups, unit));  // an empty one would leave its gradient unwritten
+    // An empty part would leave its gradient unwritten.
+    parts = least(parts, ceil_div(groups, unit));
     job.p.workers = 1;
   }
 

@@ -150,8 +150,6 @@ struct VectorSource {
     }
   }
 
-  static CAPSULE_FN Scalar* scalars(auto* numbers) { return reinterpret_cast<Scalar*>(numbers); }
-
   // One child's [groups, K], and its [groups, columns] of votes: the values, or with part 1 the
   // tangents.
   template <class S, class Number>
