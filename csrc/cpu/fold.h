@@ -69,7 +69,7 @@ struct FoldedSource {
   // Each lane's first entry in a tensor whose first axis is the unfolded children, or their types.
   CAPSULE_FN Cursor<C::L> lanes_in(const View& view, int child, Index offset) const {
     Cursor<C::L> at;
-    at.valid = ((1u << C::L) - 1) & ~span.absent;
+    at.valid = span.present(C::L);
     CAPSULE_EACH (l, C::L) at.offset[l] = (Index(child) * C::L + l) * view.stride[0] + offset;
     return at;
   }

@@ -111,8 +111,6 @@ struct LongLines {
                 });
   }
 
-  CAPSULE_FN unsigned lanes() const { return ((1u << L) - 1) & ~span.absent; }
-
   // The entries of an unfolded child, which lie L apart.
   CAPSULE_FN const Scalar* child(int g, int b, int l) const {
     return scalars(children.first + g * children.step + b * job.p.K) + l;
@@ -121,7 +119,7 @@ struct LongLines {
   // Calls act(lane, place in the scratch, first line of the matrix, how many lanes, fetch) for each
   // vector of a folded child's votes. fetch() asks for the next cache line of what follows.
   CAPSULE_FN void each_vector(const View& view, void* data, int b, Range parents, auto act) const {
-    const int D = job.p.D, count = __builtin_popcount(lanes());
+    const int D = job.p.D, count = __builtin_popcount(span.present(L));
     const Index apart = view.stride[1], type = Index((span.first + b) % job.p.T) * L;
     for (int l = 0; l < count; ++l) {
       Scalar* w = static_cast<Scalar*>(data) + (type + l) * view.stride[0] + parents.begin * apart;
@@ -140,7 +138,7 @@ struct LongLines {
   // Calls move(group, its lines, cursor, run, first entry) for runs that cover the parents' votes.
   CAPSULE_FN void each_run(Range parents, auto move) const {
     Cursor<L> at;
-    at.valid = lanes();
+    at.valid = span.present(L);
     for (int l = 0; l < L; ++l) at.offset[l] = l * step * L;
     const int D = job.p.D, together = D % L ? 1 : parents.size();
     for (int g = 0; g < groups; ++g) {

@@ -48,7 +48,7 @@ struct Shares {
       if (layers && holds(false, layers)) return;
     }
     job.stored = job.remembered = false;
-    if (alone() && (windows() || each() >= Bundle<C>::size(job))) {
+    if (alone() && (job.windows() || each() >= Bundle<C>::size(job))) {
       work_alone(units(Bundle<C>::size(job)));
     }
   }
@@ -65,16 +65,15 @@ struct Shares {
     if (job.given_votes() || (job.p.P > 1 && !job.stored)) return 1;
     return least<Index>(job.groups.size(), 2);
   }
-  // Threads that work together on windows trade a child's numbers between passes, which is slow
-  // where their cores share no cache.
-  bool windows() const { return job.I > job.p.C; }
 
-  // Threads work alone if the rows divide evenly, and more weight gradients cost little.
+  // Threads work alone if the rows divide evenly, and more weight gradients cost little. Windows
+  // may be less even: together, threads trade a child's numbers between passes, which is slow where
+  // their cores share no cache.
   bool alone() const {
     const Index groups = job.groups.size(), workers = job.p.workers;
     const double entries = double(groups) * C::L * job.I * job.p.J * job.H();
     const Index spare = (workers - 1) * job.weights;
-    return each() * workers <= groups + groups / (windows() ? 3 : 8) && each() >= fewest() &&
+    return each() * workers <= groups + groups / (job.windows() ? 3 : 8) && each() >= fewest() &&
            spare <= entries / (cheap() && spare > 1 << 18 ? 32 : 4);
   }
 
@@ -106,7 +105,7 @@ struct Shares {
       work_alone(least(units(wanted), fit / workers / unit * unit));
       return true;
     }
-    if (alone() && windows()) return false;
+    if (alone() && job.windows()) return false;
     if (least(groups, units(most(fewest(), workers))) > fit) return false;
     if (unit > 1 && votes) return groups <= fit / 4;
     share = least(groups, least(most(fit / unit * unit, unit), units(most(wanted, workers))));

@@ -125,7 +125,7 @@ struct AdjointPlan {
     return split ? parts + (split - 1) * weights : static_cast<Scalar*>(job.p.grad_weight.data);
   }
   // Whether the children's gradients start as zeros and are added to.
-  static CAPSULE_FN bool adds(const Job<C>& job) { return job.I > job.p.C; }
+  static CAPSULE_FN bool adds(const Job<C>& job) { return job.windows(); }
 };
 
 template <class C>

@@ -130,6 +130,8 @@ struct Job {
   CAPSULE_HOST_FN bool over_children() const {
     return Algorithm::kLinear && p.over == Over::children;
   }
+  // Whether a row has several positions, and so may share children with other rows.
+  CAPSULE_HOST_FN bool windows() const { return I > p.C; }
   CAPSULE_HOST_FN int softmaxes() const { return over_children() ? p.J : I; }
   // The iteration of the first layer of `norms`. Before it, every coupling is `uniform`.
   CAPSULE_HOST_FN int first_norm() const { return p.over == Over::parents && !p.logits.data; }

@@ -13,6 +13,8 @@ struct Span {
   int count;        // the rest of the tile holds zero votes with zero activation,
   unsigned absent;  // and so do these lanes, at the end of a folded row
   int tile;         // its number among the held ones
+
+  CAPSULE_FN unsigned present(int lanes) const { return ((1u << lanes) - 1) & ~absent; }
 };
 
 // Each lane's offset in one tensor. A lane that is not `valid` reads 0 and is never written.
